@@ -8,6 +8,7 @@ nav:
   - Big tables and bags: tables.md
   - Choosing the rate: tuning.md
   - The method: method.md
+  - Glossary: glossary.md
   - Layers and blocks: layers.md
   - The curvature operator: fisher.md
   - Sparse reductions: sparse.md

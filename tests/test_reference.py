@@ -1,0 +1,123 @@
+"""Forty steps against the NumPy reference, on a model with a block of each default kind."""
+
+import functools
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import kfac_jax_port as kj
+from tests import reference
+from tests.support import cross_entropy, make_step
+
+ROWS, WORDS, WIDTH, BATCH = 30, 7, 4, 24
+BLOCKS = {
+    "table": reference.Table,
+    "tied": reference.TiedTable,
+    "scale": reference.LoneScale,
+    "dense": reference.Dense,
+    "odd": reference.Fallback,
+}
+
+
+def loss_fn(p, batch):
+    hidden = jnp.tanh(p["table"][batch["ids"]] + p["tied"][batch["words"]]) * p["scale"]
+    hidden = jnp.tanh(hidden @ p["kernel"] + p["bias"]) @ jnp.sin(p["odd"])
+    return cross_entropy(hidden @ p["tied"].T, batch["labels"]).mean()
+
+
+def as_matrices(p):
+    return {
+        "table": p["table"],
+        "tied": p["tied"].T,
+        "scale": p["scale"][None],
+        "dense": np.r_[p["kernel"], p["bias"][None]],
+        "odd": p["odd"],
+    }
+
+
+def model(estimator, W, batch):
+    """`loss_fn`, differentiated by hand."""
+    ids, words = np.eye(ROWS)[batch["ids"]], np.eye(WORDS)[batch["words"]]
+    x = np.tanh(ids @ W["table"] + words @ W["tied"].T)
+    a = np.c_[x * W["scale"], np.ones(BATCH)]
+    h = np.tanh(a @ W["dense"])
+    top = h @ np.sin(W["odd"])
+    p = np.exp(top @ W["tied"])
+    p /= p.sum(1, keepdims=True)
+
+    def backward(logits):
+        dense = logits @ W["tied"].T @ np.sin(W["odd"]).T * (1 - h**2)
+        scaled = dense @ W["dense"][:-1].T
+        return logits, dense, scaled * x, scaled * W["scale"] * (1 - x**2)
+
+    error = p - np.eye(WORDS)[batch["labels"]]
+    logits, dense, scale, lookup = backward(error / BATCH)
+    gradients = {
+        "table": ids.T @ lookup,
+        "tied": top.T @ logits + lookup.T @ words,
+        "scale": scale.sum(0, keepdims=True),
+        "dense": a.T @ dense,
+        "odd": h.T @ logits @ W["tied"].T * np.cos(W["odd"]),
+    }
+    # The softmax's Hessian is Σ p·(label − p)ᵀ(label − p) over all labels.
+    columns = [np.sqrt(p[:, [k]]) * (label - p) for k, label in enumerate(np.eye(WORDS))]
+    passes = [backward(g / np.sqrt(BATCH)) for g in (columns if estimator == "exact" else [error])]
+    logits, dense, scale, lookup = map(np.concatenate, zip(*passes, strict=True))
+    rows = {
+        "table": (ids, lookup),
+        "tied": (top, logits, words, lookup),
+        "scale": (np.ones((BATCH, 1)), scale),
+        "dense": (a, dense),
+        "odd": (),
+    }
+    return gradients, rows, {"table": ids.sum(0)}
+
+
+def rate(t):
+    return 0.03 * (1 - t / 50)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "sparse", "options"),
+    [
+        ("exact", True, {}),
+        (
+            "empirical",
+            False,
+            {"damping": 0.3, "absolute_damping": 1e-3, "decay": 0.5, "update_every": 3, "invert_every": 5}
+            | {"momentum": 0.9, "weight_decay": 0.1, "table_scale": 1.5},
+        ),
+        (
+            "empirical",
+            True,
+            {"damping": 0.0, "absolute_damping": 0.1, "normalize": False, "weight_decay": 0.1},
+        ),
+    ],
+    ids=["defaults", "every option", "textbook"],
+)
+def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
+    rng = np.random.default_rng(0)
+    shapes = {"table": (ROWS, WIDTH), "tied": (WORDS, WIDTH), "scale": (WIDTH,)}
+    shapes |= {"kernel": (WIDTH, 5), "bias": (5,), "odd": (5, WIDTH)}
+    params = {name: rng.normal(0, 0.6, shape) for name, shape in shapes.items()}
+    batches = [
+        {"ids": ids, "words": words, "labels": (ids + words) % WORDS}
+        for ids, words in zip(
+            rng.zipf(1.5, (40, BATCH)) % ROWS, rng.integers(0, WORDS, (40, BATCH)), strict=True
+        )
+    ]
+    o = SimpleNamespace(**reference.DEFAULTS | options)
+    blocks = {name: kind(o) for name, kind in BLOCKS.items()}
+    expected = reference.train(
+        blocks, as_matrices(params), functools.partial(model, estimator), batches, rate, o
+    )
+
+    tx = kj.kfac(rate, loss_fn, batches[0], estimator=estimator, **options)
+    step, state = make_step(tx, loss_fn, sparse), tx.init(params)
+    for t, (batch, weights) in enumerate(zip(batches, expected, strict=True)):
+        params, state, _ = step(params, state, batch)
+        for name, ours in as_matrices(params).items():
+            np.testing.assert_allclose(ours, weights[name], atol=2e-6, err_msg=f"{name} after step {t}")
+    assert blocks["table"].capped or not o.normalize  # or the cap would go unchecked
