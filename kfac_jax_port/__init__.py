@@ -8,9 +8,10 @@ from kfac_jax_port._bag import embedding_bag
 from kfac_jax_port._curvature.describe import describe
 from kfac_jax_port._curvature.fisher import fisher
 from kfac_jax_port._optimizer.diagnostics import diagnostics
-from kfac_jax_port._optimizer.lazy import lazy
+from kfac_jax_port._optimizer.formats import migrate
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
 from kfac_jax_port._rows.layout import RowLayout
+from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.row_sparse import RowSparse
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 
@@ -28,6 +29,7 @@ __all__ = [
     "kfac",
     "lazy",
     "losses",
+    "migrate",
     "scale_by_kfac",
     "sparse",
     "sparse_value_and_grad",

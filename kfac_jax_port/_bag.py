@@ -9,8 +9,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.access import widen
-from kfac_jax_port._rows.merge import sum_by_slot
+from kfac_jax_port._rows import sum_by_slot, widen
 from kfac_jax_port._tracing.pool import Pooling, pool
 from kfac_jax_port._trees import working_dtype
 
@@ -143,15 +142,14 @@ def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
         opened = jnp.cumsum(sum_by_slot(jnp.ones_like(starts), starts, len(ids)), dtype=jnp.int32)
         return jnp.where(opened > 0, opened - 1, len(starts))
 
-    return ids, weights, (placement.automatically(bags_of, starts.astype(jnp.int32)),), starts.shape
+    return ids, weights, (placement.auto_sharded(bags_of, starts.astype(jnp.int32)),), starts.shape
 
 
 def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
     if matrix.ndim < 1 or matrix.shape[-1] != num_rows or matrix.n_dense or not matrix.n_sparse:
         raise ValueError(
             f"The BCOO matrix has shape {matrix.shape} and {matrix.n_dense} dense axes. "
-            "Its last axis must be "
-            f"sparse, and as long as the table: {num_rows}."
+            f"Its last axis must be sparse, and as long as the table: {num_rows}."
         )
     shape = matrix.shape[:-1]
     matrix = matrix.update_layout(n_batch=0)
@@ -175,7 +173,7 @@ def _divided(weights: jax.Array, bags: tuple[jax.Array, ...], num_bags: int, roo
     """Each weight over its bag's divisor. A bag whose divisor is zero gives zeros."""
     terms = weights * weights if root else weights
     if bags:
-        totals = placement.automatically(
+        totals = placement.auto_sharded(
             lambda terms, bags: sum_by_slot(terms, bags, num_bags).at[bags].get(mode="clip"), terms, bags[0]
         )
     else:

@@ -43,7 +43,7 @@ def check_loss_fn(loss_fn: Any) -> None:
 
 
 def check_same_shapes(
-    expected: Mapping[str, Any], found: Mapping[str, Any], what: str, reference: str
+    expected: Mapping[str, Any], found: Mapping[str, Any], what: str, reference: str, remedy: str = ""
 ) -> None:
     """Compares two trees, given as shapes by path."""
     problems = [f"{name!r} is missing" for name in expected if name not in found]
@@ -56,5 +56,6 @@ def check_same_shapes(
     if problems:
         listed = "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if len(problems) > 5 else "")
         raise ValueError(
-            f"The tree of {what} is unlike {reference}: {listed}. Pass one of the same structure and shapes."
+            f"The tree of {what} is unlike {reference}: {listed}. Pass one of the same structure and shapes. "
+            f"{remedy}".rstrip()
         )

@@ -1,5 +1,7 @@
 """Covariance factors. A full one is `(groups, n, n)` and a diagonal one `(groups, n)`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -8,10 +10,6 @@ HIGHEST = jax.lax.Precision.HIGHEST
 
 def is_full(factor: jax.Array) -> bool:
     return factor.ndim == 3
-
-
-def shape_of(groups: int, size: int, full: bool) -> tuple[int, ...]:
-    return (groups, size, size) if full else (groups, size)
 
 
 def second_moment(rows: jax.Array, full: bool) -> jax.Array:
@@ -51,6 +49,15 @@ def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     """The quotient, or zero where the denominator is zero."""
     empty = denominator == 0
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+
+
+def newest_share(decay: Any, count: jax.Array) -> jax.Array:
+    """The weight of the latest of `count` values in a debiased exponential average."""
+    return jnp.where(decay < 1, ratio(jnp.asarray(1 - decay), 1 - decay**count), 1 / count)
+
+
+def blend(old: jax.Array, new: jax.Array, share: jax.Array, wanted: jax.Array) -> jax.Array:
+    return jnp.where(wanted, old * (1 - share).astype(old.dtype) + new * share.astype(old.dtype), old)
 
 
 def standardize(factor: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import compute_on
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -17,12 +18,24 @@ def spec_of(array: Any) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
 
 
+def row_shards(sharding: NamedSharding) -> int:
+    """Into how many parts the sharding cuts a table's rows."""
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"`sharding` is {sharding!r}. Pass the table's `jax.NamedSharding`.")
+    return math.prod(sharding.mesh.shape[axis] for axis in axis_names(next(iter(sharding.spec), None)))
+
+
+def may_be_sharded(table: jax.Array) -> bool:
+    """A tracer does not show the `in_shardings` of its `jit`, so only a lone device rules sharding out."""
+    return jax.device_count() > 1 or jax.typeof(table).sharding.mesh.size > 1
+
+
 def _mesh_of(tree: PyTree) -> Any:
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def automatically(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) -> Any:
+def auto_sharded(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) -> Any:
     """`fn(*args)`, with the compiler choosing the shardings inside even on an explicit mesh.
 
     The results are replicated, unless `specs` says otherwise. `fn` must not close over arrays.
@@ -70,7 +83,7 @@ def fetched(array: Any) -> Any:
     return jax.device_put(array, jax.memory.Space.Device) if on_host(array) else array
 
 
-def beside(table: jax.Array, fn: Callable[..., jax.Array], *args: Any, fetch: bool) -> jax.Array:
+def in_memory_of(table: jax.Array, fn: Callable[..., jax.Array], *args: Any, fetch: bool) -> jax.Array:
     """`fn(table, *args)` in the table's memory. With `fetch`, the result comes to the device."""
     if not on_host(table):
         return fn(table, *args)
@@ -79,6 +92,54 @@ def beside(table: jax.Array, fn: Callable[..., jax.Array], *args: Any, fetch: bo
     run = decorator(fn, compute_type="device_host", out_memory_spaces=host)
     result = jax.jit(run)(table, *jax.device_put(args, host))
     return jax.device_put(result, jax.memory.Space.Device) if fetch else result
+
+
+def _sharding(leaf: Any) -> NamedSharding | None:
+    """The sharding of an array that is not traced, in device memory."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(getattr(leaf, "sharding", None), NamedSharding):
+        return None
+    return NamedSharding(leaf.sharding.mesh, leaf.sharding.spec)
+
+
+def _sharded_by_compiler(leaf: Any) -> bool:
+    mesh = jax.typeof(leaf).sharding.mesh
+    return (
+        isinstance(leaf, jax.core.Tracer) and mesh.size > 1 and mesh.are_all_axes_auto and not on_host(leaf)
+    )
+
+
+def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
+    """Zeros that are sharded like `leaf`, on the device even if it is on the host."""
+    if sharding := _sharding(leaf):
+        return jnp.zeros(leaf.shape, dtype, device=sharding)
+    if _sharded_by_compiler(
+        leaf
+    ):  # the sharding is not in the type, but what is computed from it inherits it
+        return abs(jnp.nan_to_num(leaf.astype(dtype))) * 0
+    return jnp.zeros_like(leaf, dtype)
+
+
+def row_zeros(table: Any, length: int, dtype: Any, on_first_axis: bool) -> jax.Array:
+    """A zero for each row of a table, sharded like the rows if those are its first axis."""
+    sharding = _sharding(table) or jax.typeof(table).sharding
+    rows = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:on_first_axis]))
+    if _sharding(table):
+        return jnp.zeros(length, dtype, device=rows)
+    if sharding.mesh.explicit_axes:
+        return jnp.zeros(length, dtype, out_sharding=rows)
+    if on_first_axis and _sharded_by_compiler(table):
+        return zeros_like(table[(slice(None), *[0] * (table.ndim - 1))], dtype)
+    return jnp.zeros(length, dtype)
+
+
+def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:
+    """Puts on the mesh of `like` what is on none. A state that starts there lets the step compile once."""
+    if not (placed := next(filter(None, map(_sharding, jax.tree.leaves(like))), None)):
+        return tree
+    everywhere = NamedSharding(placed.mesh, PartitionSpec())
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.core.Tracer) or _sharding(x) else jax.device_put(x, everywhere), tree
+    )
 
 
 def varying_axes(value: Any) -> frozenset[Hashable]:
@@ -106,15 +167,14 @@ def sum_across(tree: PyTree, axis_name: Hashable | None) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.psum(x, axis_name) if _differs(x, axis_name) else x, tree)
 
 
-def concatenate_across(array: jax.Array, axis_name: Hashable | None, like: Any) -> jax.Array:
-    """Joins the devices' parts of `array`, if `like` shows that each device has a part of its own."""
+def concatenate_across(tree: PyTree, axis_name: Hashable | None, like: Any) -> PyTree:
+    """Joins the devices' parts of each array, if `like` shows that each device has a part of its own."""
     if not _differs(like, axis_name):
-        return array
+        return tree
     if not tracks_variance(axis_name):
-        return jax.lax.all_gather(array, axis_name, tiled=True)
-    if not varying_axes(array):
-        array = jax.lax.pcast(array, axis_name, to="varying")
-    return jax.lax.all_gather(array, axis_name, tiled=True, to="invarying")
+        return jax.lax.all_gather(tree, axis_name, tiled=True)
+    tree = jax.tree.map(lambda x: x if varying_axes(x) else jax.lax.pcast(x, axis_name, to="varying"), tree)
+    return jax.lax.all_gather(tree, axis_name, tiled=True, to="invarying")
 
 
 def share_of_mean(loss: jax.Array, axis_name: Hashable | None) -> Any:

@@ -1,7 +1,7 @@
 """Names for the leaves of a parameter tree, and a split of any tree into arrays and the rest."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
+Leaves = dict[str, Any]  # by name
 
 
 def path_parts(path: Sequence[Any]) -> tuple[str, ...]:
@@ -40,6 +41,26 @@ def named(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[st
 def replace(tree: PyTree, leaves: dict[str, Any], is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
     """`tree` with the named leaves replaced."""
     return jax.tree.map_with_path(lambda path, old: leaves.get(path_name(path), old), tree, is_leaf=is_leaf)
+
+
+def concatenated(trees: Iterable[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *trees)
+
+
+def is_box(node: Any) -> bool:
+    """Whether `node` is one of Flax's, which hold one array beside its metadata."""
+    children = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return [path for path, _ in children] == [(jax.tree_util.GetAttrKey("value"),)]
+
+
+def only(tree: PyTree, leaves: Leaves) -> PyTree:
+    """`tree` with the named leaves replaced, and None in place of the others and their boxes."""
+    kept = jax.tree.map_with_path(lambda at, x: x if path_name(at) in leaves else None, tree, is_leaf=is_box)
+    return replace(kept, leaves)
+
+
+def shapes_of(leaves: Leaves) -> dict[str, tuple[int, ...]]:
+    return {name: getattr(x, "shape", ()) for name, x in leaves.items() if is_array(x) or hasattr(x, "shape")}
 
 
 def is_array(leaf: Any) -> bool:

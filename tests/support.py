@@ -47,6 +47,11 @@ def densify(tree):
     return jax.tree.map(lambda leaf: leaf.to_dense() if is_sparse(leaf) else leaf, tree, is_leaf=is_sparse)
 
 
+def decayed_counts(state, name="params"):
+    (stack,) = (own for own in state.stacks.values() if name in getattr(own, "counts", ()))
+    return stack.counts[name] / stack.unit
+
+
 def make_step(tx, loss_fn, sparse=False, **jit_options):
     value_and_grad = kj.sparse_value_and_grad(loss_fn) if sparse else jax.value_and_grad(loss_fn)
 

@@ -14,7 +14,7 @@ from jax.experimental.sparse import BCOO
 from jax.test_util import check_grads
 
 import kfac_jax_port as kj
-from tests.support import cross_entropy, dense_fisher, gauss_newton, normal, train
+from tests.support import cross_entropy, decayed_counts, dense_fisher, gauss_newton, normal, train
 
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
 IDS = np.array([[1, 4, 4], [0, 0, 0], [2, 0, 5], [3, 1, 0]], "int32")  # 0 is padding
@@ -166,7 +166,7 @@ def test_repeats_in_a_bag_add_up_before_they_are_squared():
 
     batch = (jnp.array([[4, 4]]), jnp.array([[2.0, 3.0]]))
     state = train(kj.kfac(0.1, loss_fn, batch), loss_fn, jnp.ones((6, 2)), [batch], sparse=True)[1]
-    np.testing.assert_allclose(state.counts["params"] / state.growth, [0, 0, 0, 0, 25, 0], rtol=1e-6)
+    np.testing.assert_allclose(decayed_counts(state), [0, 0, 0, 0, 25, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("combiner", ["sum", "mean"])

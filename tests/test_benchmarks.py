@@ -18,7 +18,7 @@ import kfac_jax_port as kj
 from benchmarks import data
 from benchmarks.suite import metrics, optimizers, report, search, store, summary, tuning
 from benchmarks.suite.measure import Measurement, Result, measure
-from benchmarks.suite.runner import Runner
+from benchmarks.suite.runner import Point, Runner
 from benchmarks.suite.task import Task, on, split
 
 quick = settings(derandomize=True, max_examples=40, deadline=None)
@@ -269,8 +269,35 @@ def test_a_replay_gives_the_losses_that_tuning_stored(task, tmp_path, monkeypatc
     )
     with pytest.raises(store.SettingsError, match="at 13 steps"):
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
-    pytest.importorskip("matplotlib")
+
+
+def test_the_plots_draw_the_measured_curves_rates_and_speedups(tmp_path, monkeypatch):
+    figure = pytest.importorskip("matplotlib.figure")
     from benchmarks.suite import plots
 
-    plots.write([measured], {"tiny": stored}, tmp_path)
-    assert len(list(tmp_path.glob("suite-*.png"))) == 4
+    won, lost = measurement("won", 0.39), measurement("lost", 0.42)
+    for m in (won, lost):
+        for result in (*m.baselines["adam"], *m.baselines["muon"], m.kfac, m.matches["adam"]):
+            result.curve[:] = [Point(1, 0.5, 0.9), Point(result.steps, result.seconds[0], result.loss)]
+    trials = {
+        "adam": {"table_scale": 3, "trials": [[0.1, 3, 0.6], [0.1, 9, 0.8], [0.2, 3, 0.5], [0.4, 3, None]]}
+    }
+    saved, save = {}, figure.Figure.savefig
+    monkeypatch.setattr(
+        figure.Figure, "savefig", lambda self, path: (saved.update({path.stem: self}), save(self, path))
+    )
+    plots.write([won, lost], {"won": trials, "lost": trials}, tmp_path)
+
+    def lines(name):
+        return {line.get_label(): line.get_xydata() for line in saved[name].axes[0].lines}
+
+    np.testing.assert_allclose(lines("suite-steps")["K-FAC, 25 steps"], [[1, 0.9], [25, 0.49]])
+    np.testing.assert_allclose(lines("suite-seconds")["Muon, dense"], [[0.5, 0.9], [9, 0.4]])
+    np.testing.assert_allclose(lines("suite-rates")["Adam"], [[0.1, 0.6], [0.2, 0.5], [0.4, np.nan]])
+    assert [text.get_text() for text in saved["suite-speedups"].axes[0].texts] == [
+        "2.00",
+        "2.00",
+        "0.75",
+        "missed",
+    ]
+    assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(saved)

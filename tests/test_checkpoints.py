@@ -6,39 +6,17 @@ from pathlib import Path
 
 import chex
 import jax
-import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import kfac_jax_port as kj
 from examples import checkpoints
-from tests.support import cross_entropy, make_step, normal, recommender_batches, train
-
-BATCHES = recommender_batches(24)
-STORED = Path(__file__).parent / "data" / "kfac_format_1.msgpack"
-
-
-def parameters(rows=40):
-    """One of each kind of state: a table, a tied table, a kernel with a bias, a scale, a fallback."""
-    shapes = {
-        "table": (rows, 4),
-        "tied": (3, 4),
-        "scale": (4,),
-        "odd": (),
-        "dense": {"kernel": (4, 4), "bias": (4,)},
-    }
-    return jax.tree.map(
-        lambda shape: 0.5 * normal(len(shape), *shape), shapes, is_leaf=lambda x: isinstance(x, tuple)
-    )
-
-
-def loss_fn(p, batch):
-    hidden = (p["table"][batch["ids"][:, 0]] + p["tied"][batch["ids"][:, 1] % 3]) * p["scale"]
-    hidden = jnp.tanh(hidden @ p["dense"]["kernel"] + p["dense"]["bias"])
-    return cross_entropy(hidden @ p["tied"].T * jnp.exp(p["odd"]), batch["labels"]).mean()
-
+from tests import stored
+from tests.stored import BATCHES
+from tests.stored import small as parameters
+from tests.stored import small_loss as loss_fn
+from tests.support import make_step
 
 TX = kj.kfac(0.03, loss_fn, BATCHES[0])
 STEP = make_step(TX, loss_fn, sparse=True)
@@ -49,10 +27,7 @@ def fresh(params):
 
 
 def advance(run, batches):
-    params, state = run["params"], run["state"]
-    for batch in batches:
-        params, state, _ = STEP(params, state, batch)
-    return {"params": params, "state": state}
+    return stored.advance(STEP, run, batches)
 
 
 def through_orbax(run, target, folder):
@@ -84,19 +59,16 @@ def test_a_run_resumes_bit_for_bit(through, tmp_path):
 def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     halfway = advance(fresh(sharded(4)), BATCHES[:13])
     restored = through_orbax(halfway, fresh(sharded(2)), tmp_path)
-    assert restored["state"].counts["table"].addressable_shards[0].data.shape == (20,)
+    assert restored["state"].stacks["table"].counts["table"].addressable_shards[0].data.shape == (20,)
     results = [jax.device_get(advance(run, BATCHES[13:])["params"]) for run in (restored, halfway)]
     chex.assert_trees_all_close(*results, atol=1e-5)
 
 
 @pytest.mark.parametrize("through", [through_orbax, through_flax])
-def test_another_format_is_refused_by_name(through, tmp_path):
-    run = fresh(parameters())
-    later = run | {"state": run["state"]._replace(format={"kfac_format_2": jnp.int32(2)})}
-    with pytest.raises(ValueError, match=r"kfac_format_[12]"):
-        through(later, run, tmp_path)
-    with pytest.raises(ValueError, match="kfac_format_2"):
-        advance(later, BATCHES[:1])
+def test_a_plain_restore_of_format_1_names_migrate(through, tmp_path):
+    old = serialization.msgpack_restore((stored.DATA / "kfac_format_1.msgpack").read_bytes())
+    with pytest.raises(ValueError, match=r"kfac_format_2.*migrate"):
+        through(old, fresh(parameters()), tmp_path)
 
 
 @pytest.mark.parametrize("through", [through_orbax, through_flax])
@@ -104,16 +76,6 @@ def test_the_state_of_another_model_is_refused_by_name(through, tmp_path):
     with pytest.raises(ValueError, match=r"table"):
         state = through(TX.init(parameters(41)), TX.init(parameters()), tmp_path)
         advance({"params": parameters(), "state": state}, BATCHES[:1])
-
-
-def test_the_stored_checkpoint_of_format_1_opens_whole_and_trains_on():
-    data = STORED.read_bytes()
-    run = serialization.from_bytes(fresh(parameters()), data)
-    chex.assert_trees_all_equal(serialization.to_state_dict(run), serialization.msgpack_restore(data))
-    assert kj.diagnostics(run["state"])["steps"] == 13
-    resumed = advance(run, BATCHES[13:])["params"]
-    uninterrupted = train(TX, loss_fn, parameters(), BATCHES)[0]
-    np.testing.assert_allclose(loss_fn(resumed, BATCHES[0]), loss_fn(uninterrupted, BATCHES[0]), rtol=0.02)
 
 
 KILLED_IN_A_SAVE = """

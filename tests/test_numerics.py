@@ -98,7 +98,9 @@ def test_a_batch_with_nan_or_inf_leaves_the_state_and_is_counted(sparse):
             "weights": np.where(np.arange(16) == 3, [np.nan, np.inf][index % 2], 1).astype("float32")
         }
         after, skipped, _ = step(params, state, bad)
-        chex.assert_trees_all_equal((after, skipped._replace(skipped=state.skipped)), (params, state))
+        chex.assert_trees_all_equal(
+            (after, skipped._replace(skipped_steps=state.skipped_steps)), (params, state)
+        )
         params, state, _ = step(params, skipped, batch)
     assert kj.diagnostics(state)["skipped_steps"] == 12
 
@@ -113,9 +115,11 @@ def test_a_batch_of_padding_alone_moves_nothing():
 def test_a_failed_decomposition_keeps_the_last_inverse():
     tx = kj.kfac(0.03, recommender_loss, BATCHES[0], decay=1.0, invert_every=1)
     params, state, _ = train(tx, recommender_loss, recommender(), BATCHES[:2])
-    state.statistics["kernel"]["input"] += 1e6 * (1 - jnp.eye(9))  # indefinite
+    moments = state.stacks["kernel"].statistics
+    indefinite = moments._replace(input=moments.input + 1e6 * (1 - jnp.eye(9)))
+    state.stacks["kernel"] = state.stacks["kernel"]._replace(statistics=indefinite)
     params, after, _ = make_step(tx, recommender_loss)(params, state, BATCHES[2])
-    chex.assert_trees_all_equal(after.inverses["kernel"], state.inverses["kernel"])
+    chex.assert_trees_all_equal(after.stacks["kernel"].inverses, state.stacks["kernel"].inverses)
     chex.assert_tree_all_finite(params)
     assert kj.diagnostics(after)["refused_inversions"] == 1
 
@@ -279,7 +283,7 @@ def test_on_a_cpu_a_step_calls_no_lapack_and_diagnostics_take_one_matrix_at_a_ti
 
     experts, x = normal(0, 3, 4, 5), normal(1, 3, 8, 4)
     tx = kj.kfac(0.03, loss_fn, x)
-    step = jax.jit(lambda w: tx.update(w, tx.init(w), w, batch=x)[1].inverses)
+    step = jax.jit(lambda w: tx.update(w, tx.init(w), w, batch=x)[1].stacks)
     assert "@lapack" not in jax.export.export(step, platforms=["cpu"])(experts).mlir_module()
     report = jax.jit(lambda w: kj.diagnostics(tx.update(w, tx.init(w), w, batch=x)[1]))
     text = jax.export.export(report, platforms=["cpu"])(experts).mlir_module()

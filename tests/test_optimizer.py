@@ -1,5 +1,7 @@
 """The method, and the optimizer in a training loop."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -211,22 +213,36 @@ def test_dtypes_are_stable(dtype, wide, sparse):
         assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(state)}
 
 
-@pytest.mark.parametrize(("normalize", "tied", "wide"), [(True, 4, 3), (False, 2, 1)])
-def test_decoders_step_farther_unless_textbook(normalize, tied, wide):
-    def loss(p, ids):
-        hidden = p["tied"][ids]
-        heads = [hidden @ p["tied"].T, hidden @ p["wide"], hidden @ p["narrow"]]
-        return cross_entropy(jnp.concatenate(heads, axis=1), ids[::-1]).mean()
+# Kernels on either side of each limit: 1,024 outputs, and 8 outputs for each input.
+HEADS = {(2, 1024): 1, (2, 1025): 3, (129, 1032): 1, (129, 1033): 3}
 
-    params, ids = (
-        {"tied": normal(0, 5, 2), "wide": normal(1, 2, 1025), "narrow": normal(2, 2, 30)},
-        jnp.arange(4),
-    )
-    descent = kj.kfac(1.0, loss, ids, momentum=0.0, table_scale=2.0, normalize=normalize)
-    updates = first_update(descent, loss, params, ids)
-    directions = first_update(kj.scale_by_kfac(loss, ids, normalize=normalize), loss, params, ids)
-    for name, factor in {"tied": tied, "wide": wide, "narrow": 1}.items():
-        np.testing.assert_allclose(updates[name], -factor * directions[name], rtol=1e-4, atol=1e-5)
+
+def heads_loss(p, batch):
+    x, ids = batch
+    logits = [x[:, : len(kernel)] @ kernel for kernel in p["heads"]] + [p["tied"][ids] @ p["tied"].T]
+    return sum(cross_entropy(own, ids[::-1]).mean() for own in logits)
+
+
+def heads_update(make):
+    params = {"heads": [normal(0, *shape) / 9 for shape in HEADS], "tied": normal(1, 5, 2)}
+    batch = normal(2, 4, 129), jnp.arange(4)
+    tx = make(heads_loss, batch, blocks={"heads": "kronecker:full,diagonal"})
+    return first_update(tx, heads_loss, params, batch), params, batch
+
+
+def test_a_decoder_changes_its_logits_by_3_times_the_rate_and_a_tied_one_by_twice_table_scale():
+    update, params, (x, ids) = heads_update(functools.partial(kj.kfac, 0.1, momentum=0.0, table_scale=5.0))
+    changes = [rms(x[:, : len(kernel)] @ kernel) / 0.1 for kernel in update["heads"]]
+    assert changes == pytest.approx(list(HEADS.values()), rel=1e-3)
+    assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 2 * 5, rel=1e-3)
+
+
+def test_without_normalize_a_decoder_steps_no_farther():
+    update = heads_update(functools.partial(kj.kfac, 1.0, momentum=0.0, table_scale=5.0, normalize=False))[0]
+    direction = heads_update(functools.partial(kj.scale_by_kfac, normalize=False))[0]
+    assert [
+        rms(u) / rms(d) for u, d in zip(*map(jax.tree.leaves, (update, direction)), strict=True)
+    ] == pytest.approx([1, 1, 1, 1, 5], rel=1e-4)
 
 
 def test_injected_hyperparameters_give_the_same_steps():

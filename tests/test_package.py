@@ -1,10 +1,13 @@
 """The public surface, and the direction of imports."""
 
 import ast
+import importlib.util
 import inspect
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import kfac_jax_port as kj
 from kfac_jax_port._curvature.describe import Description, Row
@@ -19,39 +22,64 @@ MAY_IMPORT = {
     "_factors": set(),
     "_inversion": {"_factors"},
     "sparse": set(),
-    "wals": {"_inversion"},
+    "wals": {"_inversion", "_placement"},
     "_rows": SHARED,
     "_tracing": SHARED | {"_rows"},
     "_blocks": SHARED | {"_rows", "_factors", "_tracing"},
     "losses": {"_tracing"},
     "_bag": SHARED | {"_rows", "_tracing"},
-    "_curvature": SHARED | {"_rows", "_factors", "_tracing", "_blocks"},
-    "_optimizer": SHARED | {"_rows", "_factors", "_inversion", "_tracing", "_blocks", "_curvature"},
+    "_rules": SHARED | {"_rows", "_factors", "_tracing", "_blocks"},
+    "_curvature": SHARED | {"_rows", "_factors", "_tracing", "_blocks", "_rules"},
+    "_optimizer": SHARED | {"_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
     "linen": {"_bag"},
     "nnx": {"_bag"},
 }
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(source, package):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def forbidden_imports(path, source):
+    """`path` is relative to the package."""
+    room = path.parts[0].removesuffix(".py")
+    for name in imports(source, ".".join(["kfac_jax_port", *path.parts[:-1]])):
+        top, *rest = name.split(".")
+        if (
+            (top == "kfac_jax_port" and not (rest and rest[0] in MAY_IMPORT[room] | {room}))
+            or "_src" in rest
+            or (top == "flax" and room not in ("linen", "nnx"))
+            or (name.startswith(("jax.extend.core", "jax.interpreters")) and room != "_tracing")
+        ):
+            yield name
 
 
 def test_imports_point_down():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        room = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            top, *rest = name.split(".")
-            assert top != "kfac_jax_port" or rest[0] in MAY_IMPORT[room] | {room}, (path, name)
-            assert "_src" not in rest, (path, name)
-            assert top != "flax" or room in ("linen", "nnx"), (path, name)
-            assert not name.startswith(("jax.extend.core", "jax.interpreters")) or room == "_tracing", (
-                path,
-                name,
-            )
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
+    found = [(p, name) for p in paths for name in forbidden_imports(p.relative_to(PACKAGE), p.read_text())]
+    assert paths and not found
+
+
+@pytest.mark.parametrize(
+    ("path", "line"),
+    [
+        ("wals/_fit.py", "from .._optimizer import state"),
+        ("wals/__init__.py", "from .. import losses"),
+        ("_trees.py", "from ._rows.lazy import lazy"),
+        ("_rows/lazy.py", "from kfac_jax_port._optimizer.state import State"),
+        ("_rows/lazy.py", "import kfac_jax_port"),
+        ("_rules/base.py", "from jax import _src"),
+        ("_rules/base.py", "from jax.extend import core"),
+        ("losses.py", "import flax.linen"),
+    ],
+)
+def test_the_check_of_imports_sees_each_way_to_break_it(path, line):
+    assert list(forbidden_imports(Path(path), line))
 
 
 def signature(function):

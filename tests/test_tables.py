@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from kfac_jax_port._optimizer import settings
-from kfac_jax_port._rows import merge
+from kfac_jax_port._rows import merging
 from tests.support import (
     cross_entropy,
+    decayed_counts,
     make_step,
     normal,
     recommender,
@@ -29,10 +29,6 @@ def squares(table, ids):
     return kj.losses.l2_loss(table[ids]).mean()
 
 
-def decayed_counts(state, name="params"):
-    return np.asarray(state.counts[name] / state.growth)
-
-
 @pytest.mark.parametrize("rows", [10, 40, 5000], ids=["small", "medium", "hashed"])
 def test_dense_and_row_sparse_gradients_give_the_same_parameters(rows):
     batches, start = recommender_batches(25, rows=min(rows, 60)), recommender(rows)
@@ -43,18 +39,14 @@ def test_dense_and_row_sparse_gradients_give_the_same_parameters(rows):
         np.testing.assert_array_equal(params["table"][60:], start["table"][60:])
 
 
-def test_a_table_step_follows_the_method(x64):
-    table, ids = normal(0, 6, 2).at[5].multiply(100), np.array([0] * 20 + [1] * 9 + [2, 5])
-    gradient = np.asarray(jax.grad(squares)(table, ids))
-    counts = np.bincount(ids, minlength=6)
-    step = gradient / (counts + settings.PRIOR_LOOKUPS)[:, None]  # G is a multiple of the identity
-    lengths = np.linalg.norm(step, axis=1)
-    cap = settings.ROW_CAP * np.sqrt(np.average(lengths**2, weights=counts))
-    assert lengths[5] > cap
-    step *= (cap / np.maximum(lengths, cap))[:, None]
-    tx = kj.scale_by_kfac(squares, ids, estimator="exact")
-    ours = tx.update(gradient, tx.init(table), table, batch=ids)[0]
-    np.testing.assert_allclose(ours, step / np.sqrt(np.mean(step[ids] ** 2)), rtol=1e-5)
+def test_a_tables_first_step_divides_by_the_counts_and_caps_a_far_row(x64):
+    ids, table = np.array([0] * 12 + [1] * 3 + [2]), jnp.array([[5.0], [-4.0], [400.0], [9.0]])
+    # A row's gradient is n·row / 16. Over n + 3 that is as 4 : −2 : 100, with a mean square of 10,204 / 16
+    # over the lookups. So the cap is twice its root, and then the mean square is (12·16 + 3·4 + 2,551) / 16.
+    expected = np.array([4, -2, np.sqrt(2551), 0]) / np.sqrt(2755 / 16)
+    tx = kj.scale_by_kfac(squares, ids)
+    ours = tx.update(jax.grad(squares)(table, ids), tx.init(table), table, batch=ids)[0]
+    np.testing.assert_allclose(ours[:, 0], expected, rtol=1e-6)
 
 
 def test_repeated_ids_add_up_in_one_update():
@@ -73,7 +65,7 @@ def test_the_count_of_an_idle_row_decays_as_if_on_every_step():
 
     def step(state, batch):
         state = tx.update(kj.sparse_value_and_grad(squares)(table, batch)[1], state, table, batch=batch)[1]
-        return state, state.counts["params"][:4] / state.growth
+        return state, decayed_counts(state)[:4]
 
     history = jax.lax.scan(step, tx.init(table), ids)[1]
     expected = np.zeros(4)
@@ -203,6 +195,42 @@ def test_lazy_equals_the_dense_form_on_rows_that_every_batch_touches(tx):
     np.testing.assert_allclose(lazy["kernel"], dense["kernel"], atol=1e-5)
 
 
+def test_lazy_tells_any_transformation_which_rows_it_holds():
+    def update(updates, state, params, *, touched_ids, all_params):
+        assert touched_ids["bias"] is None and params["table"].shape == (3, 1)
+        following = all_params["table"].at[touched_ids["table"] + 1].get(mode="fill")
+        return updates | {"table": following}, state
+
+    tx = kj.lazy(optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    params = {"table": 10 * jnp.arange(5.0)[:, None], "bias": jnp.ones(1)}
+    grads = params | {"table": kj.RowSparse(jnp.array([3, 1, 3]), jnp.ones((3, 1)), 5)}
+    assert tx.update(grads, tx.init(params), params)[0]["table"].to_dense()[:, 0].tolist() == [
+        0,
+        20,
+        0,
+        40,
+        0,
+    ]
+
+
+def test_lazy_and_partition_nest_either_way_round():
+    params, batch = recommender(), recommender_batches(1)[0]
+    ours, labels = kj.kfac(0.03, recommender_loss, batch, example_params=params), dict.fromkeys(params, "k")
+    grads = kj.sparse_value_and_grad(recommender_loss)(params, batch)[1]
+
+    def table_update(tx, **extra):
+        return jax.jit(tx.update)(grads, tx.init(params), params, batch=batch, **extra)[0]["table"].to_dense()
+
+    def partition(tx):
+        return optax.partition({"k": tx, "o": optax.sgd(0.1)}, labels | {"bias": "o"})
+
+    expected = table_update(ours)
+    np.testing.assert_allclose(table_update(kj.lazy(partition(ours))), expected, atol=1e-6)
+    np.testing.assert_allclose(table_update(partition(kj.lazy(ours)), all_params=params), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="all_params"):
+        table_update(partition(kj.lazy(ours)))
+
+
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
@@ -237,14 +265,14 @@ KEYS = st.lists(
 )
 
 
-@pytest.mark.parametrize("first", [jax.jit(merge._first_by_hashing), jax.jit(merge._first_by_sorting)])
+@pytest.mark.parametrize("first", [jax.jit(merging._first_by_hashing), jax.jit(merging._first_by_sorting)])
 @given(KEYS, st.lists(st.integers(0, 2), min_size=33, max_size=33))
 def test_both_platforms_find_first_occurrences(first, ids, bags):
     pairs = list(zip(ids, bags, strict=True))
     assert first(np.int32(ids), np.int32(bags)).tolist() == [pairs.index(pair) for pair in pairs]
 
 
-_sum_by_sorting = jax.jit(merge._sum_by_sorting, static_argnums=2)
+_sum_by_sorting = jax.jit(merging._sum_by_sorting, static_argnums=2)
 
 
 @given(st.lists(st.integers(0, 6), min_size=33, max_size=33))

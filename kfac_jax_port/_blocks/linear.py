@@ -4,27 +4,25 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._blocks.block import Sums
-from kfac_jax_port._tracing.uses import Linear, Taps
+from kfac_jax_port._tracing import Linear, Taps
 
 
-def _in_all_groups(layer: Linear, present: jax.Array) -> jax.Array:
+def in_all_groups(layer: Linear, present: jax.Array) -> jax.Array:
     """Statistics of the groups that a slice of the parameter holds, among zeros for the others."""
-    groups = layer.layout.shape[0]
+    groups = layer.folding.shape[0]
     if len(present) == groups:
         return present
-    return (
-        jnp.zeros((groups, *present.shape[1:]), present.dtype).at[layer.arrangement.group_index].set(present)
-    )
+    zeros = jnp.zeros((groups, *present.shape[1:]), present.dtype)
+    return zeros.at[layer.arrangement.group_index].set(present)
 
 
 def output_sums(layer: Linear, taps: Taps, cotangent: jax.Array, full: bool) -> tuple[jax.Array, jax.Array]:
     """`Σ gᵀg`, and which rows have any weight."""
     gradients = layer.gradients(taps, cotangent)
-    return _in_all_groups(layer, factors.second_moment(gradients, full)), factors.nonzero_rows(gradients)
+    return in_all_groups(layer, factors.second_moment(gradients, full)), factors.nonzero_rows(gradients)
 
 
-def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool) -> Sums:
+def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool) -> tuple[jax.Array, ...]:
     """`Σ aᵀa` over the live rows, and their number. With `bias`, `a` ends in a one."""
     assert layer.inputs is not None
     inputs = layer.inputs(taps)
@@ -32,4 +30,4 @@ def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: boo
         inputs = jax.lax.pad(inputs, jnp.ones((), inputs.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
     moment = factors.second_moment(jnp.where(live[..., None], inputs, 0), full)
     rows = moment[(..., *[-1] * (moment.ndim - 1))] if bias else live.sum(1, dtype=inputs.dtype)
-    return {"input": _in_all_groups(layer, moment), "rows": _in_all_groups(layer, rows)}
+    return in_all_groups(layer, moment), in_all_groups(layer, rows)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks.block import Block
-from kfac_jax_port._rows.merge import first_occurrence, sum_by_slot
-from kfac_jax_port._tracing.uses import Layer, Linear, Lookup, Taps
+from kfac_jax_port._blocks.linear import in_all_groups
+from kfac_jax_port._rows import first_occurrence, sum_by_slot
+from kfac_jax_port._tracing import Layer, Linear, Lookup, Taps
 
 _CHUNK_ELEMENTS = 1 << 22  # of per-example gradients held at a time
 
@@ -27,7 +28,7 @@ def _moment(block: Block, layers: Sequence[Layer], examples: int, taps: Taps, co
     first, (shape,) = layers[0], block.shapes
     lookups = [layer for layer in layers if isinstance(layer, Lookup)]
     if not block.output_full and len(lookups) == len(layers):
-        return first.layout.unfold(_lookup_squares(lookups, taps, cotangents), shape).reshape(1, -1)
+        return first.folding.unfold(_lookup_squares(lookups, taps, cotangents), shape).reshape(1, -1)
     if not block.output_full and len(layers) == 1 and isinstance(first, Linear):
         inputs, gradients = _rows(first, taps, cotangents)
         if inputs.shape[2] == 1:  # one row an example: the squares factor
@@ -41,9 +42,8 @@ def _moment(block: Block, layers: Sequence[Layer], examples: int, taps: Taps, co
     def moment(start: jax.Array) -> jax.Array:
         return factors.second_moment(sum(part(start) for part in parts)[None], block.output_full)  # type: ignore[index]
 
-    return jax.lax.fori_loop(
-        1, examples // chunk, lambda index, total: total + moment(index * chunk), moment(jnp.int32(0))
-    )
+    first_chunk = moment(jnp.int32(0))
+    return jax.lax.fori_loop(1, examples // chunk, lambda i, total: total + moment(i * chunk), first_chunk)
 
 
 def _rows(layer: Linear, taps: Taps, cotangents: Taps) -> tuple[jax.Array, jax.Array]:
@@ -56,8 +56,7 @@ def _rows(layer: Linear, taps: Taps, cotangents: Taps) -> tuple[jax.Array, jax.A
 
 
 def _unfold(layer: Linear, present: jax.Array, shape: Sequence[int]) -> jax.Array:
-    matrices = jnp.zeros(layer.layout.shape, present.dtype).at[layer.arrangement.group_index].set(present)
-    return layer.layout.unfold(matrices, shape).ravel()
+    return layer.folding.unfold(in_all_groups(layer, present), shape).ravel()
 
 
 def _gradients(
@@ -76,11 +75,10 @@ def _gradients(
     entries, rows = layer.entries(taps), layer.entry_gradients(taps, cotangents[layer.output])
 
     def of_lookup(start: jax.Array) -> jax.Array:
-        tables = jnp.zeros((chunk, *layer.layout.shape), rows.dtype)
-        tables = tables.at[entries.examples - start, 0, entries.ids].add(
-            rows, mode="drop", wrap_negative_indices=False
-        )
-        return jax.vmap(lambda table: layer.layout.unfold(table, shape).ravel())(tables)
+        tables = jnp.zeros((chunk, *layer.folding.shape), rows.dtype)
+        at = tables.at[entries.examples - start, 0, entries.ids]
+        tables = at.add(rows, mode="drop", wrap_negative_indices=False)
+        return jax.vmap(lambda table: layer.folding.unfold(table, shape).ravel())(tables)
 
     return of_lookup
 
@@ -91,4 +89,4 @@ def _lookup_squares(layers: Sequence[Lookup], taps: Taps, cotangents: Taps) -> j
     ids = jnp.concatenate([found.ids for found in entries])
     rows = jnp.concatenate([layer.entry_gradients(taps, cotangents[layer.output]) for layer in layers])
     slots = first_occurrence(ids, jnp.concatenate([found.examples for found in entries]))
-    return sum_by_slot(sum_by_slot(rows, slots, len(ids)) ** 2, ids, layers[0].layout.shape[1])[None]
+    return sum_by_slot(sum_by_slot(rows, slots, len(ids)) ** 2, ids, layers[0].folding.shape[1])[None]

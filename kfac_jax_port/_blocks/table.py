@@ -5,9 +5,8 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._blocks.block import Sums
-from kfac_jax_port._rows.merge import first_occurrence, sum_by_slot
-from kfac_jax_port._tracing.uses import Entries, Lookup, Taps
+from kfac_jax_port._rows import first_occurrence, sum_by_slot
+from kfac_jax_port._tracing import Entries, Lookup, Taps
 
 _SHORT_BAG = 32  # comparing all pairs in a bag of up to this length beats hashing
 
@@ -15,7 +14,7 @@ _SHORT_BAG = 32  # comparing all pairs in a bag of up to this length beats hashi
 def output_sums(layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool) -> tuple[jax.Array, jax.Array]:
     """`Σ gᵀg` over the rows that read the table, and which of them have any weight."""
     entries, gradients = layer.entries(taps), layer.gradients(taps, cotangent)
-    reads = (entries.ids < layer.layout.shape[1]) & (entries.weights != 0)
+    reads = (entries.ids < layer.folding.shape[1]) & (entries.weights != 0)
     if layer.kind == "bag":
         reads = sum_by_slot(reads.astype(jnp.int32), entries.rows, layer.num_rows) > 0
     gradients = jnp.where(reads[:, None], gradients, 0)
@@ -24,7 +23,7 @@ def output_sums(layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool) -> 
 
 def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
     """What each entry adds to its id's count. Repeats within a bag add up before they are squared."""
-    weights = jnp.where(entries.ids < layer.layout.shape[1], entries.weights, 0)
+    weights = jnp.where(entries.ids < layer.folding.shape[1], entries.weights, 0)
     if layer.kind == "bag":
         slots = first_occurrence(placement.replicate(entries.ids), placement.replicate(entries.rows))
         weights = sum_by_slot(weights, slots, len(slots))
@@ -37,18 +36,25 @@ def count_shares(layer: Lookup, entries: Entries) -> jax.Array:
         return squared_weights(layer, entries)
     ids, weights = (part.reshape(-1, layer.bag_length) for part in (entries.ids, entries.weights))
     totals = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(2)
-    return jnp.where(ids < layer.layout.shape[1], weights * totals, 0).ravel()
+    return jnp.where(ids < layer.folding.shape[1], weights * totals, 0).ravel()
 
 
 def live_entries(layer: Lookup, entries: Entries, live: jax.Array) -> jax.Array:
     return live.at[entries.rows].get(mode="clip") if layer.kind == "bag" else live
 
 
-def input_sums(layer: Lookup, taps: Taps, live: jax.Array, dtype: jnp.dtype, counts: bool) -> Sums:
-    """The number of live rows, and with `counts` the diagonal of `Σ aᵀa`; else just its trace."""
+def _live_squares(layer: Lookup, entries: Entries, live: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    return jnp.where(live_entries(layer, entries, live), squared_weights(layer, entries), 0).astype(dtype)
+
+
+def input_sums(layer: Lookup, taps: Taps, live: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """The diagonal of `Σ aᵀa` over the live rows, and their number."""
     entries = layer.entries(taps)
-    squares = jnp.where(live_entries(layer, entries, live), squared_weights(layer, entries), 0).astype(dtype)
-    sums = {"rows": live.sum(dtype=dtype)[None]}
-    if counts:
-        return sums | {"input": sum_by_slot(squares, entries.ids, layer.layout.shape[1])[None]}
-    return sums | {"total": squares.sum()[None], "entries": (squares > 0).sum(dtype=dtype)[None]}
+    counts = sum_by_slot(_live_squares(layer, entries, live, dtype), entries.ids, layer.folding.shape[1])
+    return counts[None], live.sum(dtype=dtype)[None]
+
+
+def input_totals(layer: Lookup, taps: Taps, live: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, ...]:
+    """The number of live rows, the trace of `Σ aᵀa` and its number of terms: nothing as long as the table."""
+    squares = _live_squares(layer, layer.entries(taps), live, dtype)
+    return tuple(x.sum(dtype=dtype)[None] for x in (live, squares, squares > 0))

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from kfac_jax_port._blocks.block import Block
 from kfac_jax_port._curvature.plan import Plan, make_plan
 from kfac_jax_port._curvature.requests import check_estimator, read_requests
+from kfac_jax_port._rules.base import MeasuredRule, Rule
+from kfac_jax_port._tracing import trace
 from kfac_jax_port._tracing.gradient import why_dense
-from kfac_jax_port._tracing.program import trace
 from kfac_jax_port._trees import PyTree, named
 
 
@@ -82,37 +83,27 @@ def describe(
     """
     check_estimator(estimator)
     plan = make_plan(trace(loss_fn, params, batch, has_aux), estimator, read_requests(blocks, params))
-    rows = {row.parameter: row for block in plan.blocks for row in _rows(plan, block)}
+    rows = {row.parameter: row for rule in plan.rules for row in _rows(plan, rule)}
     untrained = ("unknown", "none", "", "", 0, "it has no gradient")
     return Description(
         tuple(rows.get(name) or Row(name, np.shape(leaf), *untrained) for name, leaf in named(params).items())
     )
 
 
-def _label(block: Block) -> str:
-    groups, inputs, outputs = block.shape
-    if block.kind == "squared_gradient":
-        return "diagonal fallback (squared gradient)" if block.note != "as requested" else block.kind
-    if block.kind != "kronecker":
-        return block.kind
-    words = ("diagonal", "full")
-    first = f"{words[block.input_full]} {inputs}" if block.two_sided else "1"
-    return f"kronecker: {first} ⊗ {words[block.output_full]} {outputs}" + f", {groups} blocks" * (groups > 1)
-
-
-def _rows(plan: Plan, block: Block) -> Iterator[Row]:
+def _rows(plan: Plan, rule: Rule) -> Iterator[Row]:
+    block = rule.block
     dense = why_dense(plan.program.params[block.name], plan.uses[block.name])
     notes = [block.note, f"dense gradient: {dense}" if dense and "table" in block.layer else ""]
     estimator = block.estimator
-    if block.kind in ("none", "squared_gradient"):
+    if not isinstance(rule, MeasuredRule):
         estimator = ""
     elif estimator == "untagged":
         estimator = "empirical"
         notes.append("no loss from `losses` reaches it")
-    gradient = "dense" if dense else "row-sparse"
-    note = "; ".join(filter(None, notes))
-    yield Row(
-        block.name, block.shapes[0], block.layer, _label(block), estimator, gradient, block.state_bytes, note
-    )
+    gradient, note = "dense" if dense else "row-sparse", "; ".join(filter(None, notes))
+    parameter = jax.ShapeDtypeStruct(block.shapes[0], block.dtype)
+    state = jax.eval_shape(lambda leaf: rule.init({block.name: leaf}), parameter)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    yield Row(block.name, block.shapes[0], block.layer, rule.label(), estimator, gradient, size, note)
     for name, shape in zip(block.names[1:], block.shapes[1:], strict=True):
         yield Row(name, shape, "bias", "kronecker: a row of its kernel", estimator, "dense", 0, "")

@@ -9,77 +9,60 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.merge import scramble
+from kfac_jax_port._rows import scramble
+from kfac_jax_port._tracing import Program, Step, Value
 from kfac_jax_port._tracing.evaluate import Values, evaluate, zeros
 from kfac_jax_port._tracing.linear import widened
 from kfac_jax_port._tracing.objective import reduction
-from kfac_jax_port._tracing.program import Program, Step, Value
 from kfac_jax_port._trees import PyTree
 
 _EXHAUSTIVE = 256  # up to this many predictions, "exact" gives each a pass of its own
-
 Reduce = Callable[[list[Any], list[Any]], PyTree]  # from taps and cotangents to terms of a sum
 
 
 class Passes(NamedTuple):
     taps: list[Any]
     totals: PyTree
-    magnitude: Any  # of the loss's gradient where it is all rounding error, over the error's size
+    noise: Any  # the squared size of a gradient that is all rounding error, over the squared error
 
 
-def example_count(program: Program, axis_name: Hashable | None) -> jax.Array:
+def example_count(program: Program) -> jax.Array:
     """What the loss's mean divides by, on all devices together."""
-    size, divisor, spans_devices = reduction(program)
+    (size, divisor, spans_devices), axis_name = reduction(program), program.axis_name
     count = jnp.float32(size) if divisor is None else widened(evaluate(program, [divisor], {})[divisor])
     if axis_name is None or spans_devices:
         return count
-    return placement.sum_across(
-        count * placement.share_of_mean(count, axis_name), axis_name
-    ) * jax.lax.axis_size(axis_name)
+    mean = placement.sum_across(count * placement.share_of_mean(count, axis_name), axis_name)
+    return mean * jax.lax.axis_size(axis_name)
 
 
-def _loss_cotangents(
-    program: Program, probed: Sequence[Value], tapped: Sequence[Value], axis_name: Hashable | None
-) -> tuple[list[Any], list[Any]]:
+def _loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence[Value]) -> tuple[Any, Any]:
     def run(probes: list[Any]) -> tuple[jax.Array, list[Any]]:
         taps = evaluate(program, [program.loss, *tapped], dict(zip(probed, probes, strict=True)))
         loss = taps[program.loss]
-        return loss * placement.share_of_mean(loss, axis_name), [taps[value] for value in tapped]
+        return loss * placement.share_of_mean(loss, program.axis_name), [taps[value] for value in tapped]
 
     return jax.grad(run, has_aux=True)([zeros(value) for value in probed])
 
 
-def example_weights(program: Program, axis_name: Hashable | None) -> list[jax.Array]:
+def example_weights(program: Program) -> list[jax.Array]:
     """For each marked loss, the weight of each of its terms: from a mean, a mask or anything else."""
-    cotangents, _ = _loss_cotangents(program, [step.outputs[0] for step in program.marks], (), axis_name)
+    cotangents, _ = _loss_cotangents(program, [step.outputs[0] for step in program.marks], ())
     return [abs(widened(cotangent)) for cotangent in cotangents]
 
 
-def untagged(
-    program: Program,
-    probed: Sequence[Value],
-    tapped: Sequence[Value],
-    reduce: Reduce,
-    axis_name: Hashable | None,
-) -> Passes:
+def untagged(program: Program, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce) -> Passes:
     """The loss's own cotangents. In a mean over N, each has the weight 1/N, and should have its root."""
-    cotangents, taps = _loss_cotangents(program, probed, tapped, axis_name)
-    root = jnp.sqrt(example_count(program, axis_name))
+    cotangents, taps = _loss_cotangents(program, probed, tapped)
+    root = jnp.sqrt(example_count(program))
     return Passes(taps, reduce(taps, [widened(cotangent) * root for cotangent in cotangents]), 1.0)
 
 
 def tagged(
-    program: Program,
-    probed: Sequence[Value],
-    tapped: Sequence[Value],
-    reduce: Reduce,
-    axis_name: Hashable | None,
-    estimator: str,
-    seed: jax.Array,
+    program: Program, probed: list[Value], tapped: list[Value], reduce: Reduce, estimator: str, seed: Any
 ) -> Passes:
     """Cotangents that start at the marked losses, each example's scaled by the root of its weight."""
-    marks = program.marks
-    weights = example_weights(program, axis_name)
+    marks, weights, axis_name = program.marks, example_weights(program), program.axis_name
     starts = [step.inputs[estimator != "empirical"] for step in marks]
     scales = [step.inputs[2] for step in marks]
 
@@ -87,19 +70,16 @@ def tagged(
         taps: Values = evaluate(program, [*starts, *scales, *tapped], dict(zip(probed, probes, strict=True)))
         return [taps[v] for v in starts], ([taps[v] for v in scales], [taps[v] for v in tapped])
 
-    outputs, pull_back, aux = jax.vjp(run, [zeros(value) for value in probed], has_aux=True)
-    scale_values, taps = aux
+    outputs, pull_back, (scale_values, taps) = jax.vjp(run, [zeros(value) for value in probed], has_aux=True)
 
     def one_pass(seeds: Sequence[jax.Array]) -> PyTree:
         return reduce(taps, pull_back([s.astype(o.dtype) for s, o in zip(seeds, outputs, strict=True)])[0])
 
     if estimator == "empirical":
         totals = one_pass([jnp.sqrt(weight) for weight in weights])
-        return Passes(taps, totals, _magnitude(marks, weights, [None] * len(marks), axis_name))
+        return Passes(taps, totals, _noise(program, weights, [None] * len(marks)))
     weights = [weight * abs(scale) for weight, scale in zip(weights, scale_values, strict=True)]
-    signs = [
-        _signs(*pair, seed + index, axis_name) for index, pair in enumerate(zip(marks, outputs, strict=True))
-    ]
+    signs = [_signs(*pair, seed + i, axis_name) for i, pair in enumerate(zip(marks, outputs, strict=True))]
 
     def along(directions: Sequence[jax.Array]) -> PyTree:
         return one_pass([_root(*parts) for parts in zip(marks, outputs, weights, directions, strict=True)])
@@ -107,10 +87,8 @@ def tagged(
     if estimator == "sampled":
         totals = along(signs)
     else:
-        exhaustive = sum(o.size for o in outputs) <= _EXHAUSTIVE or not set(probed).isdisjoint(
-            program.body.inputs
-        )
-        slots, count = _slots(marks, outputs, exhaustive)
+        few = sum(o.size for o in outputs) <= _EXHAUSTIVE
+        slots, count = _slots(marks, outputs, few or not set(probed).isdisjoint(program.body.inputs))
 
         def column(index: Any) -> PyTree:
             return along([jnp.where(slot == index, sign, 0) for slot, sign in zip(slots, signs, strict=True)])
@@ -118,7 +96,7 @@ def tagged(
         totals = jax.lax.fori_loop(
             1, count, lambda i, total: jax.tree.map(operator.add, total, column(i)), column(0)
         )
-    return Passes(taps, totals, _magnitude(marks, weights, outputs, axis_name))
+    return Passes(taps, totals, _noise(program, weights, outputs))
 
 
 def _root(step: Step, prediction: jax.Array, weight: jax.Array, direction: jax.Array) -> jax.Array:
@@ -156,9 +134,7 @@ def _signs(step: Step, prediction: jax.Array, seed: jax.Array, axis_name: Hashab
     return jnp.where(bits >> 31, jnp.float32(1), jnp.float32(-1))
 
 
-def _slots(
-    marks: Sequence[Step], predictions: Sequence[jax.Array], exhaustive: bool
-) -> tuple[list[Any], int]:
+def _slots(marks: list[Step], predictions: list[jax.Array], exhaustive: bool) -> tuple[list[Any], int]:
     """The pass that each prediction is in, and the number of passes. Examples share their passes."""
     slots, count = [], 0
     for step, prediction in zip(marks, predictions, strict=True):
@@ -169,19 +145,12 @@ def _slots(
     return slots, count
 
 
-def _magnitude(
-    marks: Sequence[Step],
-    weights: Sequence[jax.Array],
-    predictions: Sequence[Any],
-    axis_name: Hashable | None,
-) -> Any:
+def _noise(program: Program, weights: Sequence[jax.Array], predictions: Sequence[Any]) -> Any:
     """The total weight of the examples. A residual's rounding error grows with the prediction, too."""
     total = 0
-    for step, weight, prediction in zip(marks, weights, predictions, strict=True):
+    for step, weight, prediction in zip(program.marks, weights, predictions, strict=True):
         if prediction is not None and step.params["distribution"] == "normal":
             weight = jnp.where(weight > 0, weight * widened(prediction) ** 2, 0)
-        per_example = (
-            1 if step.params["distribution"] == "categorical" else math.prod(step.outputs[0].shape[1:])
-        )
-        total += placement.sum_across(weight.sum() / per_example, axis_name)
+        terms = 1 if step.params["distribution"] == "categorical" else math.prod(step.outputs[0].shape[1:])
+        total += placement.sum_across(weight.sum() / terms, program.axis_name)
     return total

@@ -1,17 +1,20 @@
-"""Choosing each parameter's block from its uses."""
+"""Choosing each parameter's block from its uses, and each block's rule."""
 
+import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from kfac_jax_port._blocks.block import Block, Kind
+from kfac_jax_port import _rules
+from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.requests import Request
+from kfac_jax_port._rules.base import MeasuredRule, Rule
+from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, upstream
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import model_values
-from kfac_jax_port._tracing.program import Program, upstream
-from kfac_jax_port._tracing.uses import Layer, Linear, Lookup, Opaque, Use
-from kfac_jax_port._tracing.views import Layout
 from kfac_jax_port._trees import working_dtype
 
 WIDEST_FULL = 1024  # a wider factor is diagonal by default; a bias's row is not counted
@@ -22,12 +25,22 @@ WIDEST_REQUEST = 8192  # and beyond this it cannot be full at all
 class Plan:
     program: Program
     uses: dict[str, list[Use]]
-    blocks: list[Block]
+    rules: list[Rule]  # one for each block
     layers: dict[str, list[Layer]]  # by block name
 
+    @functools.cached_property
+    def stacks(self) -> list[Rule]:
+        alike = collections.defaultdict(list)
+        for rule in sorted(self.rules, key=lambda rule: rule.name):
+            alike[type(rule), rule.stack_key(), rule.block.dtype, rule.block.estimator].append(rule.block)
+        return [kind(tuple(blocks)) for (kind, *_), blocks in alike.items()]
 
-@dataclasses.dataclass
-class _Placement:
+    @property
+    def measured(self) -> list[MeasuredRule]:
+        return [stack for stack in self.stacks if isinstance(stack, MeasuredRule)]
+
+
+class _Usage(NamedTuple):
     layer: str
     layers: list[Layer]
     estimator: str
@@ -39,10 +52,10 @@ def make_plan(
     estimator: str,
     requests: Mapping[str, Request],
     names: Collection[str] | None = None,
-    fallback: Kind = "squared_gradient",
+    one_batch: bool = False,
 ) -> Plan:
-    """The blocks of the parameters `names`, or of all."""
-    marks = program.marks
+    """The blocks of the parameters `names`, or of all. With `one_batch`, none relies on steps to come."""
+    marks, fallback = program.marks, "diagonal" if one_batch else "squared_gradient"
     if not marks and estimator in ("exact", "sampled"):
         raise ValueError(
             f"estimator={estimator!r} needs the loss's distribution, but `loss_fn` uses no loss from "
@@ -50,47 +63,34 @@ def make_plan(
             "estimator='empirical'."
         )
     tagged, in_model = upstream(step.inputs[1] for step in marks), model_values(program)
-    uses = find_uses(program)
-    placements = {}
+    uses, estimator = find_uses(program), "sampled" if estimator == "auto" else estimator
+    usages = {}
     for name in program.params:
         if names is None or name in names:
             reached = [use for use in uses[name] if use.output in tagged]
-            own = (
-                ("sampled" if estimator == "auto" else estimator)
-                if program.params[name] in tagged
-                else "untagged"
-            )
-            placements[name] = _place(reached or [use for use in uses[name] if use.output in in_model], own)
-            if not placements[name].layers and _only_frozen_lookups(uses[name]):
-                placements[name] = _Placement("table", [], own, "no gradient reaches its lookups")
+            own = estimator if program.params[name] in tagged else "untagged"
+            usages[name] = _usage(reached or [use for use in uses[name] if use.output in in_model], own)
+            if not usages[name].layers and set(map(type, uses[name])) == {Lookup}:
+                usages[name] = _Usage("table", [], own, "no gradient reaches its lookups")
 
     blocks = {
-        name: _block(name, program, placed, requests.get(name, Request()), fallback)
-        for name, placed in placements.items()
+        n: _block(n, program, usage, requests.get(n, Request()), fallback) for n, usage in usages.items()
     }
-    for name, placed in placements.items():
-        bias = _bias_of(placed, placements)
-        if bias and blocks[name].kind == "kronecker" and not blocks[name].flipped:
-            kernel, other = blocks[name], blocks[bias.name]
-            if requests.get(bias.name, Request()) in (Request(), requests.get(name)):
-                blocks[name] = dataclasses.replace(
-                    kernel,
-                    names=(name, bias.name),
-                    shapes=kernel.shapes + other.shapes,
-                    layouts=(*kernel.layouts, bias.layout),
-                )
-                del blocks[bias.name]
-    layers = {name: placements[name].layers or [whole(name, program.params[name])] for name in blocks}
-    return Plan(program, uses, list(blocks.values()), layers)
+    for name, usage in usages.items():
+        bias = _bias_of(usage, usages)
+        joins = bias and requests.get(bias.name, Request()) in (Request(), requests.get(name))
+        if bias and joins and (kernel := blocks[name]).kind == "kronecker" and not kernel.flipped:
+            shapes, foldings = kernel.shapes + blocks.pop(bias.name).shapes, (*kernel.foldings, bias.folding)
+            blocks[name] = kernel._replace(names=(name, bias.name), shapes=shapes, foldings=foldings)
+    layers = {name: usages[name].layers or [whole(name, program.params[name])] for name in blocks}
+    kinds = [kind for kind in _rules.RULES if not (one_batch and getattr(kind, "counts_lookups", False))]
+    rules = [next(rule for kind in kinds if (rule := kind((block,))).suits()) for block in blocks.values()]
+    return Plan(program, uses, rules, layers)
 
 
-def _only_frozen_lookups(uses: list[Use]) -> bool:
-    return bool(uses) and all(isinstance(use, Lookup) for use in uses)
-
-
-def _place(uses: list[Use], estimator: str) -> _Placement:
-    def unknown(reason: str) -> _Placement:
-        return _Placement("unknown", [], estimator, reason)
+def _usage(uses: list[Use], estimator: str) -> _Usage:
+    def unknown(reason: str) -> _Usage:
+        return _Usage("unknown", [], estimator, reason)
 
     layers: list[Layer] = []
     for use in uses:
@@ -103,82 +103,73 @@ def _place(uses: list[Use], estimator: str) -> _Placement:
     if len(kinds) > 1 and kinds & {"bias", "scale"}:
         return unknown(f"it is used in several ways: {', '.join(sorted(kinds))}")
     layers.sort(key=lambda layer: isinstance(layer, Lookup))  # a tied table takes the decoder's orientation
-    if any(layer.layout not in (layers[0].layout, layers[0].layout.transposed) for layer in layers):
+    if any(layer.folding not in (layers[0].folding, layers[0].folding.transposed) for layer in layers):
         return unknown("its uses disagree on which axes are inputs and which are outputs")
-    if kinds == {"table"} and any(layer.layout != layers[0].layout for layer in layers):
+    if kinds == {"table"} and any(layer.folding != layers[0].folding for layer in layers):
         return unknown("it is looked up along different axes")
-    return _Placement("tied table" if len(kinds) > 1 and "table" in kinds else min(kinds), layers, estimator)
+    return _Usage("tied table" if len(kinds) > 1 and "table" in kinds else min(kinds), layers, estimator)
 
 
-def _bias_of(placed: _Placement, placements: Mapping[str, _Placement]) -> Linear | None:
+def _bias_of(usage: _Usage, usages: Mapping[str, _Usage]) -> Linear | None:
     """The bias that follows every use of a kernel, and has no other use."""
-    biases = [layer.bias for layer in placed.layers if isinstance(layer, Linear) and layer.bias]
-    if not biases or len(biases) < len(placed.layers) or len({(b.name, b.layout) for b in biases}) > 1:
+    biases = [layer.bias for layer in usage.layers if isinstance(layer, Linear) and layer.bias]
+    if not biases or len(biases) < len(usage.layers) or len({(b.name, b.folding) for b in biases}) > 1:
         return None
-    theirs = placements.get(biases[0].name)
+    theirs = usages.get(biases[0].name)
     return biases[0] if theirs and len(theirs.layers) == len(biases) else None
 
 
-def _block(name: str, program: Program, placed: _Placement, request: Request, fallback: Kind) -> Block:
-    aval = program.params[name].aval
-    kind = request.kind
+def _block(name: str, program: Program, usage: _Usage, request: Request, fallback: str) -> Block:
+    aval, kind = program.params[name].aval, request.kind
     if kind == "auto":
-        kind = "kronecker" if placed.layers else fallback if placed.layer == "unknown" else "none"
+        kind = "kronecker" if usage.layers else fallback if usage.layer == "unknown" else "none"
     block = Block(
-        kind,  # type: ignore[arg-type]
-        placed.layer,
+        kind,
+        usage.layer,
         (name,),
         (aval.shape,),
-        (Layout.flat(aval.shape),),
+        (Folding.flat(aval.shape),),
         working_dtype(aval.dtype),
-        placed.estimator,
+        usage.estimator,
         output_full=kind == "full",
-        note=placed.note or ("" if kind == "kronecker" else "as requested"),
+        can_grow=any(isinstance(x, Lookup) and x.folding.roles[:1] == ("input",) for x in usage.layers),
+        note=usage.note or ("" if kind == "kronecker" else "as requested"),
     )
     if kind == "kronecker":
-        if not placed.layers:
+        if not usage.layers:
             raise ValueError(
-                f"Parameter {name!r} cannot have a Kronecker block: {placed.note}. Ask for 'auto', "
+                f"Parameter {name!r} cannot have a Kronecker block: {usage.note}. Ask for 'auto', "
                 "'diagonal', 'full' or 'squared_gradient'."
             )
-        block = _kronecker(block, placed.layers, request)
+        block = _kronecker(block, usage.layers, request)
     for shape in block.factor_shapes:
-        if len(shape) == 3 and shape[-1] > WIDEST_REQUEST:
+        if len(shape) == 2 and shape[-1] > WIDEST_REQUEST:
             raise ValueError(
                 f"Parameter {name!r} of shape {aval.shape} cannot have a full factor of {shape[-1]:,} × "
-                f"{shape[-1]:,}: it would take {math.prod(shape) * block.dtype.itemsize:,} bytes, "
-                "and the limit is "
-                f"{WIDEST_REQUEST:,} a side. Ask for 'auto' or 'diagonal'."
+                f"{shape[-1]:,}: it would take {block.shape[0] * math.prod(shape) * block.dtype.itemsize:,} "
+                f"bytes, and the limit is {WIDEST_REQUEST:,} a side. Ask for 'auto' or 'diagonal'."
             )
     return block
 
 
 def _kronecker(block: Block, layers: list[Layer], request: Request) -> Block:
-    layout = layers[0].layout
-    indexed = {
-        layer.layout != layout for layer in layers if isinstance(layer, Lookup)
-    }  # False: the input side
-    notes = []
-    full = []
-    for side, (size, asked) in enumerate(
-        zip(layout.shape[1:], (request.input_full, request.output_full), strict=True)
-    ):
-        word = ("input", "output")[side]
-        if bool(side) in indexed and asked:
+    folding = layers[0].folding
+    indexed = {"input" if x.folding == folding else "output" for x in layers if isinstance(x, Lookup)}
+    notes, full = [], []
+    for word, size, asked in zip(("input", "output"), folding.shape[1:], request[1:], strict=True):
+        if word in indexed and asked:
             raise ValueError(
                 f"Table {block.name!r} cannot have a full {word} factor: that is its vocabulary's side, "
-                "which "
-                f"would take {size * size * block.dtype.itemsize:,} bytes. Ask for 'diagonal' on that side."
+                f"which would take {size * size * block.dtype.itemsize:,} bytes. Ask for 'diagonal' there."
             )
-        full.append(bool(side) not in indexed and (size <= WIDEST_FULL if asked is None else asked))
-        if not full[-1] and bool(side) not in indexed:
+        full.append(word not in indexed and (size <= WIDEST_FULL if asked is None else asked))
+        if not full[-1] and word not in indexed:
             why = f"it is wider than {WIDEST_FULL:,}" if asked is None else "as requested"
             notes.append(f"diagonal {word} factor: {why}")
-    return dataclasses.replace(
-        block,
-        layouts=(layout,),
-        input_full=full[0] and block.two_sided,
+    return block._replace(
+        foldings=(folding,),
+        input_full=full[0] and not block.is_vector,
         output_full=full[1],
-        flipped=any(layer.layout != layout for layer in layers),
+        flipped=any(layer.folding != folding for layer in layers),
         note="; ".join(notes),
     )

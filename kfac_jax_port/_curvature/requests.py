@@ -1,20 +1,18 @@
 """The `blocks=` and `estimator=` options."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from kfac_jax_port import _rules
 from kfac_jax_port._trees import PyTree, named, path_name
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
-_KINDS = ("auto", "kronecker", "diagonal", "full", "squared_gradient", "none")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     kind: str = "auto"
     input_full: bool | None = None
     output_full: bool | None = None
@@ -48,12 +46,12 @@ def read_requests(blocks: Any, params: PyTree) -> dict[str, Request]:
 def _parse(label: Any, path: str) -> Request:
     kind, _, rest = str(label).partition(":")
     sides = [side.strip() for side in rest.split(",")]
-    if kind in _KINDS and not rest:
+    kinds = ("auto", *dict.fromkeys(own for rule in _rules.RULES for own in rule.kinds))
+    if kind in kinds and not rest:
         return Request(kind)
     if kind == "kronecker" and len(sides) == 2 and set(sides) <= set(_SIDES):
         return Request(kind, _SIDES[sides[0]], _SIDES[sides[1]])
     raise ValueError(
-        f"`blocks` asks for {label!r} at {path or 'the root'!r}, which is no kind of block. "
-        f"Choose from {_KINDS}, "
-        "or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
+        f"`blocks` asks for {label!r} at {path or 'the root'!r}, which is no kind of block. Choose from "
+        f"{kinds}, or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
     )

@@ -1,61 +1,62 @@
-"""After the preconditioner: momentum, scales by kind of layer, weight decay and the learning rate."""
+"""After the preconditioner: momentum, each block's scale, weight decay and the learning rate."""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port._blocks.block import Block
+from kfac_jax_port import _placement as placement
+from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._optimizer import settings
-from kfac_jax_port._optimizer.reading import Leaves, Reading
-from kfac_jax_port._optimizer.settings import Descent
-from kfac_jax_port._rows.access import take_rows
-from kfac_jax_port._rows.merge import sum_by_slot
+from kfac_jax_port._rows import sum_by_slot
+from kfac_jax_port._rules.context import Context
+from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
 
-def descend(
-    plan: Plan,
-    directions: Leaves,
-    params: Leaves,
-    averages: Leaves,
-    reading: Reading,
-    healthy: jax.Array,
-    descent: Descent,
-    normalize: bool,
-) -> tuple[Leaves, Leaves]:
-    """The updates, and the new averages of the parameters that have momentum."""
-    updates, averages, beta = {}, dict(averages), descent.momentum
-    for block in plan.blocks:
-        for name in block.names:
-            step = directions[name]
-            if name in averages:  # Nesterov's momentum as an average, which keeps the step's size
-                old = averages[name]
-                averages[name] = jnp.where(healthy, beta * old + (1 - beta) * step, old).astype(old.dtype)
-                step = beta * averages[name] + (1 - beta) * step
-            if "table" in block.layer and block.kind != "none":
-                step = step * descent.table_scale
-            if normalize and block.kind == "kronecker":
-                step = step * _decoder_scale(block)
-            if descent.weight_decay is not None:
-                step = step + descent.weight_decay * _decaying(plan, block, params[name], reading)
-            updates[name] = -descent.learning_rate * step
-    return updates, averages
+class Descent(NamedTuple):
+    """The last stage of `kfac`."""
+
+    learning_rate: Any  # a schedule is evaluated before `apply`
+    momentum: Any
+    weight_decay: Any  # None for none, so that tables need not be read
+    table_scale: Any
+
+    def init(self, plan: Plan, params: PyTree) -> PyTree:
+        """The velocity. Tables have none: it would move rows that the batch did not touch."""
+        leaves, moving = named(params), (rule.block for rule in plan.rules if not rule.block.is_table)
+        return only(params, {n: placement.zeros_like(leaves[n], b.dtype) for b in moving for n in b.names})
+
+    def apply(self, plan: Plan, directions: Leaves, velocity: Any, context: Context) -> tuple[Leaves, Any]:
+        updates, averages, beta = {}, named(velocity), self.momentum
+        for rule in plan.rules:
+            scale = rule.scale(self.table_scale, context.options.normalize)
+            for name in rule.block.names:
+                step = directions[name]
+                if (old := averages.get(name)) is not None:  # Nesterov's momentum, as an average
+                    new = jnp.where(context.finite, beta * old + (1 - beta) * step, old).astype(old.dtype)
+                    averages[name], step = new, beta * new + (1 - beta) * step
+                step = step * scale
+                if self.weight_decay is not None:
+                    step = step + self.weight_decay * _decaying(plan, rule.block, name, context)
+                updates[name] = -self.learning_rate * step
+        return updates, replace(velocity, averages)
 
 
-def _decoder_scale(block: Block) -> float:
-    """A decoder is told by its shape, as an untagged loss does not say which layer gives the logits."""
-    _, inputs, outputs = block.shape
-    if block.layer == "tied table":
-        return settings.TIED_SCALE
-    wide = outputs > max(settings.DECODER_OUTPUTS, settings.DECODER_RATIO * inputs)
-    return settings.DECODER_SCALE if wide and block.layer == "dense" else 1.0
+class NoDescent(NamedTuple):
+    """The last stage of `scale_by_kfac`, which hands the preconditioned gradient on as it is."""
+
+    def init(self, plan: Plan, params: PyTree) -> None:
+        return None
+
+    def apply(self, plan: Plan, directions: Leaves, velocity: None, context: Context) -> tuple[Leaves, None]:
+        return directions, None
 
 
-def _decaying(plan: Plan, block: Block, parameter: jax.Array, reading: Reading) -> jax.Array:
+def _decaying(plan: Plan, block: Block, name: str, context: Context) -> jax.Array:
     """The part of a parameter that weight decay touches: of a table, the rows that were looked up."""
-    if block.name in reading.merged:
-        return take_rows(parameter, reading.merged[block.name].ids)
-    if block.layer != "table":
-        return parameter
-    layout, ids = plan.layers[block.name][0].layout, reading.lookups[block.name].ids
-    touched = sum_by_slot(jnp.ones_like(ids), ids, layout.shape[1]) > 0
-    return layout.unfold(jnp.where(touched[:, None], layout.fold(parameter), 0), parameter.shape)
+    parameter = context.params[name]
+    if not block.is_table or name in context.gradients.merged:
+        return context.gradients.compacted(name, parameter)
+    folding, ids = plan.layers[name][0].folding, context.gradients.looked_up[name].ids
+    touched = sum_by_slot(jnp.ones_like(ids), ids, folding.shape[1]) > 0
+    return folding.unfold(jnp.where(touched[:, None], folding.fold(parameter), 0), parameter.shape)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._optimizer.state import KFACState, is_state, members
+from kfac_jax_port._optimizer.state import State, entries
+from kfac_jax_port._rules.damping import Damped
+from kfac_jax_port._trees import is_box
 
 
 def diagnostics(state: optax.OptState) -> dict[str, Any]:
@@ -26,36 +28,33 @@ def diagnostics(state: optax.OptState) -> dict[str, Any]:
         >>> int(diagnostics(tx.init(jnp.ones(2)))["skipped_steps"])
         0
     """
-    found = [node for node in jax.tree.leaves(state, is_state) if is_state(node)]
+    found = [node for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
     if not found:
         raise TypeError(
-            f"This {type(state).__name__} holds no K-FAC state. Pass the state from `init` or `update`."
+            f"This {type(state).__name__} holds no K-FAC state. Pass one from `init`, `update` or `migrate`."
         )
-    states = [
-        node._make(jax.tree.unflatten(_bare(field), jax.tree.leaves(field)) for field in node)
-        for node in found
-    ]
+    states = jax.tree.map(lambda box: jax.tree.leaves(box)[0], found, is_leaf=is_box)  # NNX's
     return {
         "steps": jnp.stack([own.steps for own in states]).max(),
-        "skipped_steps": jnp.stack([own.skipped for own in states]).max(),
-        "refused_inversions": jnp.stack([own.refused for own in states]).sum(),
+        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(),
+        "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(),
         "condition_number": {name: value for own in states for name, value in _conditions(own).items()},
     }
 
 
-def _bare(field: Any) -> Any:
-    """The structure of a field without the boxes that NNX puts around arrays."""
-    return jax.tree.structure(field, is_leaf=lambda node: node is not None and not isinstance(node, dict))
+def _is_state(node: Any) -> bool:
+    return isinstance(node, State)
 
 
-def _conditions(state: KFACState) -> dict[str, jax.Array]:
-    groups = {name: _condition(sides) for name, sides in state.inverses.items()}
-    return {name: groups[bundle][span].max() for name, bundle, span in members(state)}
+def _conditions(state: State) -> dict[str, jax.Array]:
+    groups = {name: _condition(x.inverses) for name, x in state.stacks.items() if hasattr(x, "inverses")}
+    blocks = entries(state.starts).items()
+    return {name: groups[e.stack][e.start : e.stop].max() for name, e in blocks if e.stack in groups}
 
 
-def _condition(inverses: dict[str, jax.Array]) -> jax.Array:
+def _condition(inverses: Damped) -> jax.Array:
     condition = jnp.ones(())
-    for side in (inverses[key] for key in ("input", "output") if key in inverses):
+    for side in jax.tree.leaves((inverses.input, inverses.output)):
         values = factors.eigen(side)[0]
         floor = jnp.finfo(values.dtype).eps * values.max(-1)
         condition *= values.max(-1) / jnp.maximum(values.min(-1), floor)

@@ -6,8 +6,10 @@ from typing import Any
 import optax
 
 from kfac_jax_port._checks import check_range
-from kfac_jax_port._optimizer.adapter import Optimizer
-from kfac_jax_port._optimizer.settings import Descent, Options
+from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.planner import Planner
+from kfac_jax_port._optimizer.protocol import transformation
+from kfac_jax_port._rules.context import Options
 from kfac_jax_port._trees import PyTree
 
 
@@ -44,7 +46,7 @@ def scale_by_kfac(
             gradient's size then has no effect, and neither has clipping it first.
         estimator: `"sampled"`, `"exact"`, `"empirical"`, or `"auto"`: sampled where the loss comes
             from `losses`, and else empirical.
-        decay: Of the factors' running average, at each refresh.
+        decay: Of the factors' running average, at each refresh; and of the fallback's, at each step.
         update_every: Steps between refreshes of the factors. The interval starts at 1 and doubles up to this.
         invert_every: Steps between inversions, reached in the same way.
         blocks: Kinds of block by parameter: one label, a tree of labels, which may be partial or keyed
@@ -65,9 +67,9 @@ def scale_by_kfac(
         >>> [round(float(value), 3) for value in newton]
         [1.0, 1.0]
     """
-    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed)
-    static = (normalize, estimator, blocks, has_aux, example_params, axis_name)
-    return Optimizer(loss_fn, example_batch, options, None, *static).transformation()
+    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed, normalize)
+    planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
+    return transformation(planner, options, NoDescent())
 
 
 def kfac(
@@ -120,9 +122,9 @@ def kfac(
     check_range("momentum", momentum, 0, 1, below=True)
     check_range("weight_decay", weight_decay, 0)
     check_range("table_scale", table_scale, 0)
-    no_decay = isinstance(weight_decay, int | float) and weight_decay == 0  # then tables need not be read
+    no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     descent = Descent(learning_rate, momentum, None if no_decay else weight_decay, table_scale)
     # The options are spelled out because `optax.inject_hyperparams` cannot pass `**options`.
-    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed)
-    static = (normalize, estimator, blocks, has_aux, example_params, axis_name)
-    return Optimizer(loss_fn, example_batch, options, descent, *static).transformation()
+    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed, normalize)
+    planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
+    return transformation(planner, options, descent)

@@ -23,14 +23,14 @@ def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
 
     # The bounds are checked here, since JAX cannot lower its own check for a table on the host.
     inside = (ids >= 0) & (ids < len(table))
-    rows = placement.beside(table, gather, jnp.where(inside, ids, 0), fetch=True)
+    rows = placement.in_memory_of(table, gather, jnp.where(inside, ids, 0), fetch=True)
     return jnp.where(inside.reshape(*ids.shape, *[1] * (table.ndim - 1)), rows, 0)
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`, with zeros for ids out of range. The rows are sharded like the ids."""
     specs = jax.sharding.PartitionSpec(*placement.spec_of(ids))
-    return placement.automatically(_take, table, ids, specs=specs)
+    return placement.auto_sharded(_take, table, ids, specs=specs)
 
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, *, add: bool) -> jax.Array:
@@ -42,6 +42,6 @@ def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, *, add: bool) 
 
     def write(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         rows = placement.replicate(rows.astype(table.dtype))
-        return placement.beside(table, scatter, placement.replicate(ids), rows, fetch=False)
+        return placement.in_memory_of(table, scatter, placement.replicate(ids), rows, fetch=False)
 
-    return placement.automatically(write, table, ids, rows, specs=placement.spec_of(table))
+    return placement.auto_sharded(write, table, ids, rows, specs=placement.spec_of(table))

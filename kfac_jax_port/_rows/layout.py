@@ -1,7 +1,6 @@
 """Which shard holds which row of a table."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -40,15 +39,12 @@ class RowLayout:
     def __post_init__(self) -> None:
         if self.order not in ("contiguous", "modulo"):
             raise ValueError(f"`order` is {self.order!r}, which is unknown. Choose 'contiguous' or 'modulo'.")
-        if not isinstance(self.sharding, jax.NamedSharding):
-            raise TypeError(f"`sharding` is {self.sharding!r}. Pass the table's `jax.NamedSharding`.")
-        if self.num_rows < 1 or self.padded_rows >= 2**31:
+        if self.padded_rows >= 2**31 or self.num_rows < 1:
             raise ValueError(f"`num_rows` is {self.num_rows}. Give a table of 1 to 2**31 - 1 rows.")
 
     @property
     def _shards(self) -> int:
-        axes = placement.axis_names(next(iter(self.sharding.spec), None))
-        return math.prod(self.sharding.mesh.shape[axis] for axis in axes)
+        return placement.row_shards(self.sharding)
 
     @property
     def padded_rows(self) -> int:

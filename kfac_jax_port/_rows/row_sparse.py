@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import widen, write_rows
+from kfac_jax_port._trees import concatenated
 
 
 def _not_random(*_: Any) -> NoReturn:
@@ -89,11 +90,7 @@ class RowSparse:
                 f"{getattr(other, 'shape', ())}. Add it to the table that it came from."
             )
         if is_row_sparse(other):
-            ids, rows = placement.automatically(
-                lambda a, b: jax.tree.map(lambda *parts: jnp.concatenate(parts), a, b),
-                (self.ids, self.rows),
-                (other.ids, other.rows),
-            )
+            ids, rows = placement.auto_sharded(concatenated, [(x.ids, x.rows) for x in (self, other)])
             return RowSparse(ids, rows, self.num_rows)
         return write_rows(jnp.asarray(other), self.ids, self.rows, add=True)
 
@@ -133,6 +130,10 @@ def _scalar(value: Any) -> Any:
 
 def is_row_sparse(value: Any) -> bool:
     return isinstance(value, RowSparse)
+
+
+def densified(value: Any) -> Any:
+    return value.to_dense() if is_row_sparse(value) else value
 
 
 def with_rows(value: RowSparse, rows: Any) -> RowSparse:

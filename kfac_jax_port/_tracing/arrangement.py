@@ -25,14 +25,11 @@ class Arrangement:
         Columns that a slice of the parameter left out are zero. Groups that it left out are absent.
         """
         depth = len(self.loops)
-        box = [
-            slice(start, start + size_of(axis)) for start, axis in zip(self.starts, self.axes, strict=True)
-        ]
+        box = [slice(at, at + size_of(axis)) for at, axis in zip(self.starts, self.axes, strict=True)]
         array = jnp.moveaxis(array[(..., *box)], range(depth), range(-depth, 0))
         runs = [run for axis in (*self.axes, *self.loops) for run in axis]
-        array = jnp.flip(
-            array.reshape([run.size for run in runs]), [i for i, r in enumerate(runs) if r.flipped]
-        )
+        flipped = [index for index, run in enumerate(runs) if run.flipped]
+        array = jnp.flip(array.reshape([run.size for run in runs]), flipped)
         groups = [run for run in in_storage_order(self.groups) if run in runs]
         columns = in_storage_order(run for run in moving(tuple(runs)) if run not in groups)
         rows = [index for index, run in enumerate(runs) if not run.stride]

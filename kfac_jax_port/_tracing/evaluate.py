@@ -1,6 +1,7 @@
 """Running a program again, with probes added to some values and others handed back."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -162,7 +163,7 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
         if step.name == "gather" and placement.on_host(operands[0]):
             rows = _gather_on_host(step, *operands)
         else:
-            rows = placement.beside(operands[0], bind, *operands[1:], fetch=True)
+            rows = placement.in_memory_of(operands[0], bind, *operands[1:], fetch=True)
         return [rows if rows.dtype == dtype else rows.astype(dtype)]
     if step.name != pool_p.name:
         operands = [placement.fetched(operand) for operand in operands]
@@ -172,14 +173,10 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
 def _gather_on_host(step: Step, table: jax.Array, indices: jax.Array) -> jax.Array:
     """JAX cannot lower a gather's bounds check on the host, so that part runs on the device."""
     modes, numbers = jax.lax.GatherScatterMode, step.params["dimension_numbers"]
-    limits = jnp.array(
-        [table.shape[axis] - step.params["slice_sizes"][axis] for axis in numbers.start_index_map]
-    )
-    clipped = jnp.clip(indices, 0, limits)
+    limits = [table.shape[axis] - step.params["slice_sizes"][axis] for axis in numbers.start_index_map]
+    clipped = jnp.clip(indices, 0, jnp.array(limits))
     params = step.params | {"mode": modes.PROMISE_IN_BOUNDS, "fill_value": None}
-    rows = placement.beside(
-        table, lambda *args: step.eqn.primitive.bind(*args, **params), clipped, fetch=True
-    )
+    rows = placement.in_memory_of(table, partial(step.eqn.primitive.bind, **params), clipped, fetch=True)
     if step.params["mode"] != modes.FILL_OR_DROP:
         return rows
     inside = jnp.expand_dims((clipped == indices).all(-1), numbers.offset_dims)

@@ -84,11 +84,8 @@ class _Follower:
                     elif index in step.carried or view.shape[0] != outer.shape[0]:
                         self._add("it is a scan's carry, or a part of its steps", view, inner)
                     else:
-                        loops = (*view.loops, view.axes[0])
-                        moved = dataclasses.replace(
-                            view, axes=view.axes[1:], starts=view.starts[1:], loops=loops
-                        )
-                        self.views[inner].append(moved)
+                        moved = dataclasses.replace(view, axes=view.axes[1:], starts=view.starts[1:])
+                        self.views[inner] += [dataclasses.replace(moved, loops=(*view.loops, view.axes[0]))]
             self._visit(body)
             for index, (inner, outer) in enumerate(zip(body.outputs, step.outputs, strict=True)):
                 self._leave(inner, outer, f"it is returned from a {step.name}")
@@ -126,12 +123,9 @@ class _Follower:
         elif step.name == "mul" and self._is_scale(step, side, view):
             self._add(linear.scale(step, side, view), view, output)
         else:
+            reason = _REASONS.get(step.name, f"it passes through `{step.name}`, which is no layer")
             for value in step.outputs:
-                self._add(
-                    _REASONS.get(step.name, f"it passes through `{step.name}`, which is no layer"),
-                    view,
-                    value,
-                )
+                self._add(reason, view, value)
 
     def _is_matrix(self, name: str, view: View) -> bool:
         """Whether the parameter has several long axes, beside one that stacks the layers of a scan."""
@@ -148,12 +142,11 @@ class _Follower:
         view = linear.spread(view, step.inputs[side], output)
         if (step.name, side) == ("sub", 1):
             view = dataclasses.replace(view, gain=-view.gain)
-        for product, kernel in (
-            self.products.get(other, ()) if _used_once(other) and step.name != "sub" else ()
-        ):
-            if other.is_data and (layout := linear.completes(view, product, kernel)):
+        takes_bias = _used_once(other) and step.name != "sub"
+        for product, kernel in self.products.get(other, ()) if takes_bias else ():
+            if other.is_data and (folding := linear.completes(view, product, kernel)):
                 bias = linear.elementwise(view, output)
-                kernel.bias = dataclasses.replace(bias, layout=layout)
+                kernel.bias = dataclasses.replace(bias, folding=folding)
                 return self._add(bias, view, output)
         if "batch" not in other.origins and output.shape == step.inputs[side].shape and output.shape:
             self.views[output].append(view)  # still weights: 1 + scale, or W + AB

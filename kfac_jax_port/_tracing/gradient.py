@@ -1,5 +1,6 @@
 """Gradients that are row-sparse for tables."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.row_sparse import RowSparse
+from kfac_jax_port._rows import RowSparse
 from kfac_jax_port._tracing.evaluate import evaluate, zeros
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.program import Program, Value, trace, upstream
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
-from kfac_jax_port._tracing.views import Layout
+from kfac_jax_port._tracing.views import Folding
 from kfac_jax_port._trees import PyTree, Split, is_array, named, replace
 
 
@@ -26,7 +27,7 @@ def why_dense(parameter: Value, uses: Sequence[Use]) -> str | None:
             return f"it is also used as a {use.kind} layer"
         if use.kind == "position":
             return "it is added without a lookup"
-        if use.layout != Layout.by_rows(parameter.shape):
+        if use.folding != Folding.by_rows(parameter.shape):
             return "it is not looked up along its first axis alone"
     return None if uses else "it is not used"
 
@@ -61,9 +62,9 @@ def sparse_value_and_grad(
     def value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         # Python numbers stay concrete, as they do in `jax.value_and_grad`.
         rest = Split.of((args, kwargs), lambda leaf: is_array(leaf) and not isinstance(leaf, float))
-        program = trace(call, params, rest, has_aux)
-        check_data_parallel(program, axis_name)
-        loss, aux, grads = _differentiate(program, axis_name)
+        program = trace(call, params, rest, has_aux, axis_name)
+        check_data_parallel(program)
+        loss, aux, grads = _differentiate(program)
         for name, leaf in named(params).items():
             if name not in grads:
                 grads[name] = jnp.zeros_like(leaf) if is_array(leaf) else None
@@ -72,16 +73,16 @@ def sparse_value_and_grad(
     return value_and_grad
 
 
-def check_data_parallel(program: Program, axis_name: Hashable | None) -> None:
+def check_data_parallel(program: Program) -> None:
     """Inside `shard_map` the batch may differ between devices, given the axis, but no parameter."""
-    axes = set(placement.axis_names(axis_name))
+    axes = set(placement.axis_names(program.axis_name))
     shared = set()
     for name, value in program.params.items():
         shared |= (varying := value.aval.manual_axis_type.varying)
         if varying & axes:
             raise ValueError(
-                f"Parameter {name!r} is split over the shard_map axis {axis_name!r}, which splits the batch. "
-                "Replicate it, or shard it under plain `jit` instead of `shard_map`."
+                f"Parameter {name!r} is split over the shard_map axis {program.axis_name!r}, which splits "
+                "the batch. Replicate it, or shard it under plain `jit` instead of `shard_map`."
             )
     for value in program.body.inputs:
         if missing := value.aval.manual_axis_type.varying - axes - shared:
@@ -91,8 +92,8 @@ def check_data_parallel(program: Program, axis_name: Hashable | None) -> None:
             )
 
 
-def _differentiate(program: Program, axis_name: Hashable | None) -> tuple[jax.Array, Any, dict[str, Any]]:
-    useful = upstream([program.loss])
+def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
+    useful, axis_name = upstream([program.loss]), program.axis_name
     tables: dict[str, list[Lookup]] = {
         name: [use for use in uses if isinstance(use, Lookup) and use.output in useful]
         for name, uses in find_uses(program).items()
@@ -105,7 +106,7 @@ def _differentiate(program: Program, axis_name: Hashable | None) -> tuple[jax.Ar
 
     def run(weights: list[Any], probes: list[Any]) -> tuple[jax.Array, tuple[list[Any], list[Any]]]:
         arguments = program.arguments | dict(zip(dense.values(), weights, strict=True))
-        moved = Program(program.body, program.params, arguments, program.aux)
+        moved = dataclasses.replace(program, arguments=arguments)
         wanted = [*program.body.outputs, *tapped]
         taps = evaluate(moved, wanted, dict(zip(probed, probes, strict=True)), effects=True)
         loss, *aux = (taps[value] for value in program.body.outputs)
@@ -133,5 +134,5 @@ def _differentiate(program: Program, axis_name: Hashable | None) -> tuple[jax.Ar
             result[name] = RowSparse(jnp.concatenate(ids), jnp.concatenate(rows), aval.shape[0])
         return result
 
-    grads |= placement.automatically(rows_of, taps, cotangents)
+    grads |= placement.auto_sharded(rows_of, taps, cotangents)
     return placement.sum_across(loss, axis_name), program.aux.join(aux), grads

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.program import Step, Value
 from kfac_jax_port._tracing.uses import Linear, Taps
-from kfac_jax_port._tracing.views import Axis, Layout, Run, View, moving, regroup, repeats
+from kfac_jax_port._tracing.views import Axis, Folding, Run, View, moving, regroup, repeats
 from kfac_jax_port._trees import working_dtype
 
 
@@ -40,7 +40,7 @@ def _kernel(
         view.name,
         step.outputs[0],
         kind,
-        Layout.of(after.groups, columns(before), columns(after)),
+        Folding.of(after.groups, columns(before), columns(after)),
         (operand,),
         lambda taps: before(widened(over_loops(prepare, operand)(taps[operand]))) * view.gain,
         lambda _, cotangent: after(widened(cotangent)),
@@ -96,17 +96,12 @@ def convolution(step: Step, side: int, view: View) -> Linear | str:
     before = Arrangement(input_axes, (0,) * len(input_axes), view.loops, groups)
 
     def patches(image: jax.Array) -> jax.Array:
-        padding = [
-            (*pad, gap - 1) for pad, gap in zip(params["padding"], params["lhs_dilation"], strict=True)
-        ]
-        image = jax.lax.pad(
-            image.transpose(input_spec), jnp.zeros((), image.dtype), [(0, 0, 0)] * 2 + padding
-        )
-        shifts = []
+        edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+        padding = [(0, 0, 0)] * 2 + [(*pad, gap - 1) for pad, gap in edges]
+        image = jax.lax.pad(image.transpose(input_spec), jnp.zeros((), image.dtype), padding)
+        shifts, gaps, strides = [], params["rhs_dilation"], params["window_strides"]
         for offset in itertools.product(*(range(view.shape[i]) for i in kernel_spec[2:])):
-            spans = zip(
-                offset, params["rhs_dilation"], params["window_strides"], output_spec[2:], strict=True
-            )
+            spans = zip(offset, gaps, strides, output_spec[2:], strict=True)
             box = [slice(k * gap, k * gap + (result.shape[i] - 1) * by + 1, by) for k, gap, by, i in spans]
             shifts.append(image[(..., *box)].transpose(*row_order, 1))
         return jnp.stack(shifts, axis=-2)
@@ -131,9 +126,9 @@ def elementwise(view: View, output: Value, multipliers: tuple[Value, ...] = ()) 
             cotangent = over_loops(jnp.multiply, output)(cotangent, taps[value])
         return after(cotangent)
 
-    layout = Layout.of(groups, (), moving(*view.axes))
+    folding = Folding.of(groups, (), moving(*view.axes))
     return Linear(
-        view.name, output, "scale" if multipliers else "bias", layout, multipliers, None, gradients, after
+        view.name, output, "scale" if multipliers else "bias", folding, multipliers, None, gradients, after
     )
 
 
@@ -145,9 +140,8 @@ def scale(step: Step, side: int, view: View) -> Linear:
     if len(output.consumers) == 1 and (then := output.consumers[0]).name == "mul":
         outer = then.outputs[0]
         if outer.shape != output.shape and output not in output.body.outputs:
-            return elementwise(
-                spread(view, output, outer), outer, (other, then.inputs[then.inputs[0] is output])
-            )
+            rows = then.inputs[then.inputs[0] is output]
+            return elementwise(spread(view, output, outer), outer, (other, rows))
     return elementwise(view, output, (other,))
 
 
@@ -163,8 +157,8 @@ def product_view(layer: Linear) -> View:
     return View(layer.name, after.axes, after.starts, after.loops, fixed)
 
 
-def completes(bias: View, product: View, kernel: Linear) -> Layout | None:
-    """The layout that makes `bias` one more row of `kernel`, if it has one entry for each output."""
+def completes(bias: View, product: View, kernel: Linear) -> Folding | None:
+    """The folding that makes `bias` one more row of `kernel`, if it has one entry for each output."""
     if (bias.shape, bias.starts, bias.gain) != (product.shape, product.starts, 1):
         return None
     if len(bias.fixed) != len(product.fixed):
@@ -185,5 +179,5 @@ def completes(bias: View, product: View, kernel: Linear) -> Layout | None:
         in_group = any(g.stride <= their_run.stride < g.stride * g.full for g in kernel.arrangement.groups)
         roles[not in_group].append(our_run)
     in_order = all(runs == sorted(runs, key=lambda run: -run.stride) for runs in roles)
-    layout = Layout.of(roles[0], (), roles[1])
-    return layout if in_order and layout.shape[::2] == kernel.layout.shape[::2] else None
+    folding = Folding.of(roles[0], (), roles[1])
+    return folding if in_order and folding.shape[::2] == kernel.folding.shape[::2] else None

@@ -1,5 +1,6 @@
 """Reading a gather, a slice or a bag as a lookup in a table."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port._rows.access import take_rows, widen
+from kfac_jax_port._rows import take_rows, widen
 from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.linear import over_loops, widened
 from kfac_jax_port._tracing.program import Step, Value
 from kfac_jax_port._tracing.uses import Entries, Lookup, Taps
-from kfac_jax_port._tracing.views import Axis, Layout, Run, View, moving, repeats, size_of
+from kfac_jax_port._tracing.views import Axis, Folding, Run, View, moving, repeats, size_of
 
 
 class _Table:
@@ -22,23 +23,20 @@ class _Table:
         self.view, self.indexed, self.output = view, indexed, output
         self.index_runs = moving(*(view.axes[i] for i in indexed), *view.loops, view.fixed)
         self.along = [i for i in range(len(view.axes)) if i not in indexed]
-        self.layout = Layout.of((), self.index_runs, moving(*(view.axes[i] for i in self.along)))
+        self.folding = Folding.of((), self.index_runs, moving(*(view.axes[i] for i in self.along)))
         self.repeats = repeats(*(view.axes[i] for i in self.along))
 
     def _offset(self, axis: Axis, coordinate: Any) -> Any:
         total = 0
         for position, run in enumerate(axis):
             if run.stride:
-                local = (
-                    coordinate if len(axis) == 1 else coordinate // size_of(axis[position + 1 :]) % run.size
-                )
+                inner = size_of(axis[position + 1 :])
+                local = coordinate if len(axis) == 1 else coordinate // inner % run.size
                 step = math.prod(other.full for other in self.index_runs if other.stride < run.stride)
                 total = total + (run.start + (run.size - 1 - local if run.flipped else local)) * step
         return total
 
-    def ids(
-        self, locate: Callable[..., tuple[list[Any], Any]], taps: Taps, operands: Sequence[Value]
-    ) -> jax.Array:
+    def ids(self, locate: Callable[..., Any], taps: Taps, operands: Sequence[Value]) -> jax.Array:
         """The row of each entry, with loop axes last. `locate` gives one iteration's coordinates."""
         view, body = self.view, self.output.body
 
@@ -54,7 +52,7 @@ class _Table:
         ids, valid = over_loops(once, self.output, -1)(taps[body.ran], *(taps[value] for value in operands))
         for depth, axis in enumerate(view.loops):
             ids += self._offset(axis, _coordinate(ids.shape, ids.ndim - len(view.loops) + depth))
-        return jnp.where(valid & (view.gain != 0), ids, self.layout.shape[1])
+        return jnp.where(valid & (view.gain != 0), ids, self.folding.shape[1])
 
     def arrangement(self, shape: Sequence[int], places: Sequence[int]) -> Arrangement:
         """For an array of `shape` that holds the row's axes at `places`."""
@@ -64,16 +62,17 @@ class _Table:
             axes[place], starts[place] = tuple(moving(self.view.axes[index])), self.view.starts[index]
         return Arrangement(tuple(axes), tuple(starts), tuple((Run(n),) for n in self.output.body.loops))
 
+    def gradients(self, after: Arrangement) -> Callable[[Taps, jax.Array], jax.Array]:
+        return lambda _, cotangent: after(widened(cotangent))[0] * self.view.gain
+
 
 def _coordinate(shape: Sequence[int], axis: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
 def _one_hot(ids: jax.Array, examples: int) -> Entries:
-    rows = jnp.arange(ids.size, dtype=jnp.int32)
-    return Entries(
-        ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, rows // max(ids.size // max(examples, 1), 1)
-    )
+    rows, per_example = jnp.arange(ids.size, dtype=jnp.int32), max(ids.size // max(examples, 1), 1)
+    return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, rows // per_example)
 
 
 class _Window(NamedTuple):
@@ -134,20 +133,13 @@ def gather(step: Step, view: View) -> Lookup | str:
         ]
         return coordinates, valid
 
-    def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
-        return after(widened(cotangent))[0] * view.gain
+    def entries(taps: Taps) -> Entries:
+        return _one_hot(table.ids(locate, taps, step.inputs[1:]), after.examples)
 
+    operands, gradients = (output.body.ran, *step.inputs[1:]), table.gradients(after)
+    counts = (math.prod(entry_shape) * math.prod(output.body.loops), after.examples)
     lookup = Lookup(
-        view.name,
-        output,
-        "lookup",
-        table.layout,
-        (output.body.ran, *step.inputs[1:]),
-        lambda taps: _one_hot(table.ids(locate, taps, step.inputs[1:]), after.examples),
-        gradients,
-        math.prod(entry_shape) * math.prod(output.body.loops),
-        after.examples,
-        gradients,
+        view.name, output, "lookup", table.folding, operands, entries, gradients, *counts, gradients
     )
     if view.shape == shape and places == list(range(len(output.shape) - len(places), len(output.shape))):
         lookup.pooled = _pooled_by_hand(lookup, table, len(output.shape) - len(places))
@@ -180,6 +172,7 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
     shape, loops = lookup.output.shape[:rank], value.body.loops
     after = table.arrangement(value.shape, range(len(kept), len(value.shape)))
     bags = (*(size if axis in kept else 1 for axis, size in enumerate(shape)), *loops)
+    count, gradients = math.prod(bags), table.gradients(after)
 
     def weigh(ran: jax.Array, *arrays: jax.Array) -> jax.Array:
         total = jnp.full(shape, ran, jnp.float32)
@@ -192,35 +185,19 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
     def entries(taps: Taps) -> Entries:
         arrays = (taps[value.body.ran], *(taps[other] for other, _, _ in weights))
         total = over_loops(weigh, value, -1)(*arrays)
-        rows = jnp.broadcast_to(
-            jnp.arange(math.prod(bags), dtype=jnp.int32).reshape(bags), total.shape
-        ).ravel()
-        return Entries(
-            lookup.entries(taps).ids, total.ravel(), rows, rows // (math.prod(bags) // after.examples)
-        )
-
-    def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
-        return after(widened(cotangent))[0] * table.view.gain
+        rows = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32).reshape(bags), total.shape).ravel()
+        return Entries(lookup.entries(taps).ids, total.ravel(), rows, rows // (count // after.examples))
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
         found = entries(taps)
         return gradients(taps, cotangent)[found.rows] * found.weights[:, None]
 
     operands = (*lookup.operands, *(other for other, _, _ in weights))
-    counts = (math.prod(bags), after.examples)
     length = math.prod(shape[len(kept) :]) if kept == list(range(len(kept))) and not loops else None
-    return Lookup(
-        lookup.name,
-        value,
-        "bag",
-        lookup.layout,
-        operands,
-        entries,
-        gradients,
-        *counts,
-        entry_gradients,
-        bag_length=length,
-    )
+    pooled = dataclasses.replace(lookup, output=value, kind="bag", operands=operands, entries=entries)
+    pooled.gradients, pooled.entry_gradients = gradients, entry_gradients
+    pooled.num_rows, pooled.num_examples, pooled.bag_length = count, after.examples, length
+    return pooled
 
 
 def bag(step: Step, view: View) -> Lookup | str:
@@ -248,25 +225,22 @@ def bag(step: Step, view: View) -> Lookup | str:
         return Entries(found.ravel(), values.ravel(), (rows * iterations + iteration).ravel(), rows.ravel())
 
     def pull_back(cotangent: jax.Array, whole: Any, ids: jax.Array, *rest: jax.Array) -> jax.Array:
-        rows = (
-            take_rows(whole, ids)
-            if reads_table
-            else jnp.zeros_like(cotangent, shape=(*ids.shape, source.shape[1]))
-        )
+        shape = (*ids.shape, source.shape[1])
+        rows = take_rows(whole, ids) if reads_table else jnp.zeros_like(cotangent, shape=shape)
         return jax.vjp(lambda rows: pooling.combine(rows, *rest), rows)[1](cotangent)[0]
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
         arrays = (taps[source] if reads_table else None, *(taps[value] for value in step.inputs[1:]))
-        return each(widened(over_loops(pull_back, output)(cotangent, *arrays)))[0] * view.gain
+        return table.gradients(each)(taps, over_loops(pull_back, output)(cotangent, *arrays))
 
     return Lookup(
         view.name,
         output,
         "bag",
-        table.layout,
+        table.folding,
         (output.body.ran, *step.inputs[1:]),
         entries,
-        lambda _, cotangent: after(widened(cotangent))[0] * view.gain,
+        table.gradients(after),
         pooling.num_bags * iterations,
         pooling.num_bags,
         entry_gradients,
@@ -285,17 +259,17 @@ def position(view: View, output: Value, width: int) -> Lookup | None:
     index = tuple(run for run in runs if run.stride >= width)
     after = Arrangement(view.axes, view.starts, view.loops, index)
     groups = after.group_index
-    layout = Layout.of((), index, (run for run in runs if run.stride < width))
+    folding = Folding.of((), index, (run for run in runs if run.stride < width))
     count = size_of(run for axis in (*view.axes, *view.loops) for run in axis if not run.stride)
 
     def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
         return jax.lax.collapse(after(widened(cotangent)).swapaxes(0, 1), 0, 2) * view.gain
 
     def entries(taps: Taps) -> Entries:
-        ids = jnp.where(taps[output.body.ran].any(), jnp.tile(groups, count), layout.shape[1])
+        ids = jnp.where(taps[output.body.ran].any(), jnp.tile(groups, count), folding.shape[1])
         return _one_hot(ids, after.examples)
 
     counts = (count * len(groups), after.examples)
     return Lookup(
-        view.name, output, "position", layout, (output.body.ran,), entries, gradients, *counts, gradients
+        view.name, output, "position", folding, (output.body.ran,), entries, gradients, *counts, gradients
     )

@@ -47,9 +47,8 @@ def reduction(program: Program) -> Reduction:
             counts = list(itertools.accumulate(shape, operator.mul))
             # Dividing by a constant that is no count of examples, as in `sum() / 2`, makes no mean.
             divisor = next((d for d in divisors if d.origins or static_scalar(d) in counts), None)
-            found.append(
-                Reduction(math.prod(shape), divisor, spans and bool(divisors and divisors[0].origins))
-            )
+            spans = spans and bool(divisors and divisors[0].origins)
+            found.append(Reduction(math.prod(shape), divisor, spans))
         elif step.name == "div" and "params" not in step.inputs[1].origins:
             pending.append((step.inputs[0], (step.inputs[1], *divisors), False))
         elif step.name in _SCALAR_ARITHMETIC:

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.access import take_rows
+from kfac_jax_port._rows import take_rows
 from kfac_jax_port._trees import working_dtype
 
 pool_p = Primitive("kfac_embedding_bag")
@@ -87,7 +87,7 @@ def _spec(ids: Any) -> jax.sharding.PartitionSpec:
 
 
 def _forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
-    return placement.automatically(pooling.fused, table, ids, *rest, specs=_spec(jax.typeof(ids)))
+    return placement.auto_sharded(pooling.fused, table, ids, *rest, specs=_spec(jax.typeof(ids)))
 
 
 def _abstract(table: Any, ids: Any, weights: Any, *_: Any, pooling: Pooling) -> Any:
@@ -103,7 +103,7 @@ def _jvp(primals: Any, tangents: Any, *, pooling: Pooling) -> tuple[Any, Any]:
     def unfused(values: dict[int, jax.Array]) -> jax.Array:
         rows = take_rows(values.get(0, table), ids)
         specs = _spec(jax.typeof(ids))
-        return placement.automatically(pooling.combine, rows, values.get(2, weights), *bags, specs=specs)
+        return placement.auto_sharded(pooling.combine, rows, values.get(2, weights), *bags, specs=specs)
 
     _, tangent = jax.jvp(unfused, ({index: primals[index] for index in moving},), (moving,))
     return pool_p.bind(*primals, pooling=pooling), tangent
@@ -112,10 +112,8 @@ def _jvp(primals: Any, tangents: Any, *, pooling: Pooling) -> tuple[Any, Any]:
 def _batch(args: Any, axes: Any, *, pooling: Pooling) -> tuple[Any, int]:
     """Folds the mapped axis into the bags, and into the table's rows if the table is mapped too."""
     size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
-    table = args[0]
-    ids, weights, *bags = (
-        batching.bdim_at_front(*pair, size) for pair in zip(args[1:], axes[1:], strict=True)
-    )
+    table, others = args[0], zip(args[1:], axes[1:], strict=True)
+    ids, weights, *bags = (batching.bdim_at_front(*pair, size) for pair in others)
 
     def shift(values: jax.Array, bound: int) -> jax.Array:
         offsets = bound * jax.lax.broadcasted_iota(values.dtype, values.shape, 0)

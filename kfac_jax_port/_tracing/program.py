@@ -90,6 +90,7 @@ class Program:
     params: dict[str, Value]  # the trainable ones
     arguments: dict[Value, Any]
     aux: Split
+    axis_name: Hashable | None  # inside `shard_map`, the axis that splits the batch
 
     @property
     def loss(self) -> Value:
@@ -115,9 +116,14 @@ def upstream(values: Iterable[Value]) -> set[Value]:
 
 
 def trace(
-    loss_fn: Callable[..., Any], params: PyTree, batch: PyTree, has_aux: bool, unbound: Hashable | None = None
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    has_aux: bool,
+    axis_name: Hashable | None = None,
+    bind_axis: bool = False,
 ) -> Program:
-    """Traces `loss_fn(params, batch)`. `unbound` is an axis name that it may use outside `shard_map`."""
+    """Traces `loss_fn(params, batch)`. With `bind_axis` it may use `axis_name` outside `shard_map`."""
     leaves = {name: leaf for name, leaf in named(params).items() if is_array(leaf)}
     for name, leaf in leaves.items():
         if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
@@ -131,15 +137,15 @@ def trace(
         aux.append(Split.of(extra))
         return [loss, *aux[0].arrays]
 
-    make = jax.make_jaxpr(flat, axis_env=[(axis, 1) for axis in placement.axis_names(unbound)] or None)
-    jaxpr = make([_on_device(leaf) for leaf in leaves.values()], data.arrays)
+    axes = [(axis, 1) for axis in placement.axis_names(axis_name)] if bind_axis else None
+    jaxpr = jax.make_jaxpr(flat, axis_env=axes or None)(list(map(_on_device, leaves.values())), data.arrays)
     body = Body(None, ())
     origins = [{"params"} if is_trainable(leaf) else {"arrays"} for leaf in leaves.values()]
     origins += [{"batch"}] * len(data.arrays)
     _fill(body, jaxpr, [frozenset(origin) for origin in origins])
     trainable = {n: v for n, v in zip(leaves, body.inputs, strict=False) if "params" in v.origins}
     arguments = dict(zip(body.inputs, [*leaves.values(), *data.arrays], strict=True))
-    return Program(body, trainable, arguments, dataclasses.replace(aux[0], arrays=[]))
+    return Program(body, trainable, arguments, dataclasses.replace(aux[0], arrays=[]), axis_name)
 
 
 def _on_device(leaf: Any) -> Any:
@@ -230,11 +236,8 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
         carried = range(0)
         if step.name == "scan":
             jaxpr = getattr(closed, "jaxpr", closed)
-            kept, carries = (
-                _same_rank(step.eqn.invars, jaxpr.invars),
-                _same_rank(step.eqn.outvars, jaxpr.outvars),
-            )
-            carried = range(kept - carries, kept)
+            kept = _same_rank(step.eqn.invars, jaxpr.invars)
+            carried = range(kept - _same_rank(step.eqn.outvars, jaxpr.outvars), kept)
             origins = [everything if index in carried else old for index, old in enumerate(origins)]
         body = Body(parent, loops)
         _fill(body, closed, origins)

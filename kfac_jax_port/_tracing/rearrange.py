@@ -49,9 +49,8 @@ def rearranged(step: Step, side: int, view: View) -> list[list[View]] | None:
         result = dataclasses.replace(view, gain=-view.gain if step.name == "neg" else 0.0)
     elif step.name == "mul" or (step.name, side) == ("div", 0):
         if factor := static_scalar(step.inputs[1 - side]):
-            result = dataclasses.replace(
-                view, gain=view.gain * (factor if step.name == "mul" else 1 / factor)
-            )
+            gain = view.gain * (factor if step.name == "mul" else 1 / factor)
+            result = dataclasses.replace(view, gain=gain)
     elif step.name == "transpose":
         result = view.transpose(params["permutation"])
     elif step.name == "broadcast_in_dim":
@@ -59,10 +58,8 @@ def rearranged(step: Step, side: int, view: View) -> list[list[View]] | None:
     elif step.name == "squeeze" or (step.name == "reshape" and params["dimensions"] is None):
         result = view.reshape(old, new)
     elif step.name == "tile" and view.shape == old:
-        axes = tuple(
-            (Run(count), *axis) if count > 1 else axis
-            for count, axis in zip(params["reps"], view.axes, strict=True)
-        )
+        pairs = zip(params["reps"], view.axes, strict=True)
+        axes = tuple((Run(count), *axis) if count > 1 else axis for count, axis in pairs)
         result = dataclasses.replace(view, axes=axes)
     elif step.name == "rev":
         result = view.flip(old, params["dimensions"])
@@ -82,9 +79,8 @@ def rearranged(step: Step, side: int, view: View) -> list[list[View]] | None:
 
 
 def _shifted(view: View, axis: int, offset: int) -> View:
-    return dataclasses.replace(
-        view, starts=tuple(s + offset * (i == axis) for i, s in enumerate(view.starts))
-    )
+    starts = tuple(start + offset * (index == axis) for index, start in enumerate(view.starts))
+    return dataclasses.replace(view, starts=starts)
 
 
 def _pieces(step: Step, view: View) -> list[list[View]] | None:

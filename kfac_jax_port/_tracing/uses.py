@@ -8,7 +8,7 @@ import jax
 
 from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.program import Value
-from kfac_jax_port._tracing.views import Layout
+from kfac_jax_port._tracing.views import Folding
 
 Taps = Mapping[Value, Any]
 
@@ -29,7 +29,7 @@ class Linear:
     name: str
     output: Value  # where the probe goes
     kind: Literal["dense", "convolution", "bias", "scale"]
-    layout: Layout
+    folding: Folding
     operands: tuple[Value, ...]  # the values that the two functions read
     inputs: Callable[[Taps], jax.Array] | None  # to (groups, rows, inputs)
     gradients: Callable[[Taps, jax.Array], jax.Array]  # a cotangent to (groups, rows, outputs)
@@ -53,7 +53,7 @@ class Lookup:
     name: str
     output: Value
     kind: Literal["lookup", "bag", "position"]
-    layout: Layout
+    folding: Folding
     operands: tuple[Value, ...]
     entries: Callable[[Taps], Entries]
     gradients: Callable[[Taps, jax.Array], jax.Array]  # a cotangent to (rows, outputs)

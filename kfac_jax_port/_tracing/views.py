@@ -105,10 +105,7 @@ class View:
 
     @classmethod
     def of(cls, name: str, shape: Sequence[int]) -> "View":
-        axes = (
-            (Run(size, math.prod(shape[index + 1 :]), size),) if size > 1 else ()
-            for index, size in enumerate(shape)
-        )
+        axes = ((Run(n, math.prod(shape[i + 1 :]), n),) if n > 1 else () for i, n in enumerate(shape))
         return cls(name, tuple(axes), (0,) * len(shape))
 
     @property
@@ -144,10 +141,8 @@ class View:
         runs = [run for axis in self.axes for run in axis]
         if self.shape != tuple(old) or (regrouped := regroup(runs, new)) is None:
             return None
-        dropped = [run for run in moving(*self.axes) if run.size == 1]
-        return dataclasses.replace(
-            self, axes=regrouped, starts=(0,) * len(new), fixed=(*self.fixed, *dropped)
-        )
+        fixed = (*self.fixed, *(run for run in moving(*self.axes) if run.size == 1))
+        return dataclasses.replace(self, axes=regrouped, starts=(0,) * len(new), fixed=fixed)
 
     def window(self, begins: Sequence[int], ends: Sequence[int]) -> "list[View] | None":
         """What a slice keeps of the view: itself or a part, nothing, or None if that has no strides."""
@@ -174,7 +169,7 @@ class View:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Folding:
     """How a parameter folds into a stack of matrices, `(groups, inputs, outputs)`."""
 
     sizes: tuple[int, ...]
@@ -183,10 +178,9 @@ class Layout:
     @classmethod
     def of(
         cls, groups: Iterable[Run] = (), inputs: Iterable[Run] = (), outputs: Iterable[Run] = ()
-    ) -> "Layout":
-        tagged = [
-            (run, role) for runs, role in zip((groups, inputs, outputs), _ROLES, strict=True) for run in runs
-        ]
+    ) -> "Folding":
+        by_role = zip((groups, inputs, outputs), _ROLES, strict=True)
+        tagged = [(run, role) for runs, role in by_role for run in runs]
         sizes: list[int] = []
         roles: list[Role] = []
         for run, role in sorted(tagged, key=lambda pair: -pair[0].stride):
@@ -198,11 +192,11 @@ class Layout:
         return cls(tuple(sizes), tuple(roles))
 
     @classmethod
-    def flat(cls, shape: Sequence[int]) -> "Layout":
+    def flat(cls, shape: Sequence[int]) -> "Folding":
         return cls.of(outputs=moving(*View.of("", shape).axes))
 
     @classmethod
-    def by_rows(cls, shape: Sequence[int]) -> "Layout":
+    def by_rows(cls, shape: Sequence[int]) -> "Folding":
         axes = View.of("", shape).axes
         return cls.of(inputs=moving(*axes[:1]), outputs=moving(*axes[1:]))
 
@@ -212,9 +206,9 @@ class Layout:
         return tuple(math.prod(size for size, own in pairs if own == role) for role in _ROLES)
 
     @property
-    def transposed(self) -> "Layout":
+    def transposed(self) -> "Folding":
         swap: dict[Role, Role] = {"input": "output", "output": "input", "group": "group"}
-        return Layout(self.sizes, tuple(swap[role] for role in self.roles))
+        return Folding(self.sizes, tuple(swap[role] for role in self.roles))
 
     def _order(self) -> list[int]:
         return sorted(range(len(self.roles)), key=lambda index: _ROLES.index(self.roles[index]))

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _placement as placement
 from ._problem import TILE, Side
-from ._sharding import may_be_sharded
 
 T = TypeVar("T")
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -61,7 +61,7 @@ class Chunk(NamedTuple):
 
     def read(self, table: jax.Array, keep: jax.Array) -> jax.Array:
         """The rows' factors, with zeros where `keep` is false."""
-        if not self.consecutive or may_be_sharded(table):
+        if not self.consecutive or placement.may_be_sharded(table):
             return take(table, self.ids, keep)  # a slice of a sharded table would all-gather it
         slots = len(self.ids)  # a slice streams from memory, ten times as fast as the gather on a CPU
         start = jnp.minimum(self.position, len(table) - slots)

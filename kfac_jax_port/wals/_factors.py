@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from .. import _placement as placement
 from ._inputs import count
-from ._sharding import row_shards
 
 
 class Version(NamedTuple):
@@ -64,7 +64,7 @@ def _random_table(
     seed: np.random.SeedSequence, height: int, rank: int, dtype: Any, sharding: NamedSharding | None
 ) -> Any:
     """Drawn by NumPy: compiling JAX's generator takes as long as several sweeps."""
-    padded = height + -height % row_shards(sharding)
+    padded = height + -height % (1 if sharding is None else placement.row_shards(sharding))
 
     def part(index: Any) -> np.ndarray:
         first, stop, _ = index[0].indices(padded)

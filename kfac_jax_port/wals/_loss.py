@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .. import _placement as placement
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, tables
 from ._inputs import batch_ids
 from ._problem import Problem, Side, sides
-from ._sharding import partitioned
 from ._solvers import gramian
 
 
@@ -82,4 +82,4 @@ def _loss(rows: jax.Array, cols: jax.Array, side: Side, col_ridge: jax.Array, id
 
 @jax.jit
 def _jitted_loss(*args: Any) -> Loss:
-    return partitioned(_loss, *args)
+    return placement.auto_sharded(_loss, *args)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import _placement as placement
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, overhangs, tables
 from ._inputs import batch_ids, count
 from ._problem import Problem, Side, problem, sides
-from ._sharding import partitioned
 
 Ranking = tuple[jax.Array, jax.Array]
 
@@ -68,4 +68,4 @@ def _recommend(k: int, rows: jax.Array, cols: jax.Array, side: Side, ids: jax.Ar
 
 @functools.partial(jax.jit, static_argnums=0)
 def _jitted_recommend(k: int, *args: Any) -> Ranking:
-    return partitioned(functools.partial(_recommend, k), *args)
+    return placement.auto_sharded(functools.partial(_recommend, k), *args)

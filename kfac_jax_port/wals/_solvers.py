@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from kfac_jax_port._inversion import by_blocks
-
+from .._inversion import by_blocks
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._problem import TILE, Side
@@ -73,10 +72,8 @@ def _cholesky(side: Side, gram: jax.Array) -> Solver:
 
 def _conjugate_gradient(side: Side, gram: jax.Array, steps: int) -> Solver:
     """Preconditioned by the mean of all rows' systems, `P = mean_weight · G + shift · I`."""
-    unobserved, mean_weight = (
-        side.unobserved_weight.astype(gram.dtype),
-        side.mean_weights.mean(dtype=gram.dtype),
-    )
+    unobserved = side.unobserved_weight.astype(gram.dtype)
+    mean_weight = side.mean_weights.mean(dtype=gram.dtype)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     gram_trace = jnp.trace(gram)
     trace = mean_weight * gram_trace

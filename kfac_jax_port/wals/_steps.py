@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .. import _placement as placement
 from ._factors import Factors, tables
 from ._inputs import batch_ids, count
 from ._problem import Problem, Side, sides
-from ._sharding import partitioned
 from ._solvers import solve_rows
 
 
@@ -62,7 +62,8 @@ def checked_steps(cg_steps: int | None) -> int | None:
 def _update(
     rows: jax.Array, cols: jax.Array, side: Side, ids: jax.Array | None, cg_steps: int | None
 ) -> jax.Array:
-    return partitioned(functools.partial(solve_rows, cg_steps=cg_steps), rows, cols, side, ids, like=rows)
+    solve = functools.partial(solve_rows, cg_steps=cg_steps)
+    return placement.auto_sharded(solve, rows, cols, side, ids, specs=placement.spec_of(rows))
 
 
 @jax.jit
@@ -70,4 +71,4 @@ def _project(cols: jax.Array, side: Side) -> jax.Array:
     def project(cols: jax.Array, side: Side) -> jax.Array:
         return solve_rows(jnp.zeros((side.shape[0], cols.shape[1]), cols.dtype), cols, side, None, None)
 
-    return partitioned(project, cols, side)
+    return placement.auto_sharded(project, cols, side)

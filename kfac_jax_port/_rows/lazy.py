@@ -1,42 +1,16 @@
 """Running any row-wise optax transformation on the rows that a batch touched."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._optimizer.state import is_state
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.merge import merge
+from kfac_jax_port._rows.merging import merge
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
-from kfac_jax_port._trees import PyTree, named, path_name, path_parts, replace
-
-LAZY_ARGUMENT = "kfac_lazy_rows"
-
-
-class LazyRows(NamedTuple):
-    """What K-FAC needs inside `lazy`, where it is handed bare rows: their ids, and the whole tables."""
-
-    tables: dict[str, RowSparse]
-    params: PyTree
-
-    def restore(self, grads: dict[str, Any], params: PyTree) -> tuple[dict[str, Any], PyTree]:
-        sparse = {name: with_rows(table, grads[name]) for name, table in self.tables.items() if name in grads}
-        whole = named(self.params)
-        return grads | sparse, replace(params, {name: whole[name] for name in sparse})
-
-    def reduce(self, updates: dict[str, Any]) -> dict[str, Any]:
-        """Bare rows again. They are in their old places, as their ids were distinct already."""
-        for name in self.tables.keys() & updates.keys():
-            if not is_row_sparse(updates[name]):
-                raise ValueError(
-                    f"The block of {name!r} moves rows that the batch did not touch, "
-                    "which `lazy` cannot apply. "
-                    "Use a dense gradient, or the table's default block."
-                )
-        return {name: update.rows if name in self.tables else update for name, update in updates.items()}
+from kfac_jax_port._trees import Leaves, PyTree, named, only, path_name, path_parts, replace
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -44,6 +18,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Repeated ids are merged first, so norms are those of the dense gradient. Dense gradients are passed
     on as they are, and the state is that of `tx`.
+
+    For such a table `tx` gets just those rows of the gradient, the parameter and the state. A part of `tx`
+    that needs more can take two extra arguments. `touched_ids` is a tree like the parameters, with the
+    rows' ids for those tables and None elsewhere; the table's length marks an unused row. `all_params`
+    is the parameters with their whole tables, unless the caller passed its own.
 
     Args:
         tx: A transformation or a chain whose parts treat each row by itself, clip by norm, or are
@@ -63,28 +42,23 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             return _init_on_host(inner.init, params, placed)
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)
-        moved = {
-            path: jax.device_put(leaf, own) for path, (leaf, own) in _shardings(state, params, placed).items()
-        }
+        moved = {path: jax.device_put(*pair) for path, pair in _shardings(state, params, placed).items()}
         return _replace_leaves(state, moved)
 
-    def update(
-        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, Any]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, Any]:
         tables = {name: _merged(g) for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
         per_row = _per_row_state(state, updates, tables)
         row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
         row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
-        results, state = inner.update(
-            replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse),
-            _replace_leaves(state, row_state),
-            replace(params, row_params),
-            **extra_args,
-            **{LAZY_ARGUMENT: LazyRows(tables, params)},
-        )
-        rows = {path: leaf for path, leaf in jax.tree.leaves_with_path(state, is_state)}
+        row_grads = replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse)
+        extra_args["touched_ids"] = only(row_grads, {name: table.ids for name, table in tables.items()})
+        if extra_args.get("all_params") is None:
+            extra_args["all_params"] = params
+        gathered = row_grads, _replace_leaves(state, row_state), replace(params, row_params)
+        results, state = inner.update(*gathered, **extra_args)
+        rows = dict(jax.tree.leaves_with_path(state, _is_opaque))
         written = {k: write_rows(leaf, tables[n].ids, rows[k], add=False) for k, (n, leaf) in per_row.items()}
         sparse = {n: _used_rows(tables[n], leaf) for n, leaf in named(results).items() if n in tables}
         return replace(results, sparse), _replace_leaves(state, written)
@@ -92,14 +66,17 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _is_opaque(node: Any) -> bool:
+    """A state that indexes whole tables itself says so, and is handed on as it is."""
+    return getattr(type(node), "indexes_rows_itself", False)
+
+
 def _is_placed(leaf: Any) -> bool:
     concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return concrete and (len(leaf.sharding.device_set) > 1 or placement.on_host(leaf))
 
 
-def _shardings(
-    state: optax.OptState, params: PyTree, placed: dict[str, jax.Array]
-) -> dict[Any, tuple[Any, Any]]:
+def _shardings(state: optax.OptState, params: PyTree, placed: Leaves) -> dict[Any, tuple[Any, Any]]:
     """The state's arrays that are shaped like a placed parameter, each with that one's sharding."""
     return {
         path: (leaf, placed[name].sharding)
@@ -108,9 +85,7 @@ def _shardings(
     }
 
 
-def _init_on_host(
-    init: optax.TransformInitFn, params: PyTree, placed: dict[str, jax.Array]
-) -> optax.OptState:
+def _init_on_host(init: optax.TransformInitFn, params: PyTree, placed: Leaves) -> optax.OptState:
     """Stock transformations cannot build state beside a host array, but `jit` can deliver it there."""
 
     def build(params: PyTree) -> optax.OptState:
@@ -124,7 +99,7 @@ def _init_on_host(
 
 
 def _merged(gradient: RowSparse) -> RowSparse:
-    ids, rows, _ = placement.automatically(merge, gradient)
+    ids, rows, _ = placement.auto_sharded(merge, gradient)
     return RowSparse(ids, rows, gradient.num_rows)
 
 
@@ -134,16 +109,14 @@ def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:
 
 
 def _replace_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_state)
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=_is_opaque)
 
 
 def _mirrors(state: optax.OptState, params: PyTree) -> dict[Any, tuple[str, Any]]:
     """The state's arrays by path, each with the parameter whose path its own ends in."""
-    names = {
-        path_parts(path): path_name(path) for path, _ in jax.tree.leaves_with_path(params, is_row_sparse)
-    }
+    names = {path_parts(at): path_name(at) for at, _ in jax.tree.leaves_with_path(params, is_row_sparse)}
     found = {}
-    for path, leaf in jax.tree.leaves_with_path(state, is_state):
+    for path, leaf in jax.tree.leaves_with_path(state, _is_opaque):
         parts = path_parts(path)
         # A parameter's state may be a list of arrays, as in SM3.
         stems = (parts, parts[:-1]) if path and isinstance(path[-1], jax.tree_util.SequenceKey) else (parts,)
@@ -153,17 +126,14 @@ def _mirrors(state: optax.OptState, params: PyTree) -> dict[Any, tuple[str, Any]
     return found
 
 
-def _per_row_state(
-    state: optax.OptState, updates: PyTree, tables: dict[str, RowSparse]
-) -> dict[Any, tuple[str, Any]]:
+def _per_row_state(state: optax.OptState, updates: PyTree, tables: Leaves) -> dict[Any, tuple[str, Any]]:
     def spans_steps(node: Any) -> bool:
         return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
 
     if any(map(spans_steps, jax.tree.leaves(state, spans_steps))):
         raise ValueError(
             "`lazy` cannot wrap gradient accumulation, which updates the rows of earlier batches too. "
-            "Add the "
-            "RowSparse gradients up with `+` and update once, or use dense gradients."
+            "Add the RowSparse gradients up with `+` and update once, or use dense gradients."
         )
     per_row = {}
     for path, (name, leaf) in _mirrors(state, updates).items():
@@ -173,7 +143,6 @@ def _per_row_state(
             raise ValueError(
                 f"The state {jax.tree_util.keystr(path)} has shape {leaf.shape}, and the table {name!r} has "
                 f"{tables[name].shape}, so the transformation is not row-wise. Use a row-wise one, "
-                "such as Adam or "
-                "Adagrad, or a dense gradient."
+                "such as Adam or Adagrad, or a dense gradient. A stored K-FAC state needs `migrate` first."
             )
     return per_row

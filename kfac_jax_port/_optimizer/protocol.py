@@ -1,0 +1,114 @@
+"""optax's calling conventions around an update: trees in and out, partitions, and extra arguments."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from kfac_jax_port._checks import check_loss_fn, check_same_shapes
+from kfac_jax_port._curvature.requests import check_estimator
+from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.planner import Planner
+from kfac_jax_port._optimizer.state import State, check_blocks, check_state, initial_state
+from kfac_jax_port._optimizer.update import update
+from kfac_jax_port._rows import RowSparse, is_row_sparse
+from kfac_jax_port._rules.context import Options
+from kfac_jax_port._trees import Leaves, PyTree, Split, is_array, is_trainable, named, replace, shapes_of
+
+_MISSING: Any = object()
+
+
+def transformation(
+    planner: Planner, options: Options, descent: Descent | NoDescent
+) -> optax.GradientTransformationExtraArgs:
+    check_loss_fn(planner.loss_fn)
+    check_estimator(planner.estimator)
+    options.check()
+
+    def init_fn(params: PyTree) -> State:
+        if _is_placeholder(params):  # each 0 stands for a whole field that is not shaped like the parameters
+            return State._make([0] * len(State._fields))._replace(velocity=params)
+        if planner.example_params is None and _is_partial(params):
+            raise ValueError(
+                "The optimizer was given only some of the parameters, as under `optax.partition` or "
+                "`optax.masked`, but `loss_fn` needs all. Pass `example_params=params` when you build it, "
+                "and `all_params=params` to `update`."
+            )
+        own = named(params)
+        plan = planner.for_example(params if planner.example_params is None else planner.example_params, own)
+        return initial_state(plan, own, descent.init(plan, params))
+
+    @jax.jit(inline=True)  # outside `jit`, the update's conds would otherwise be compiled again on every call
+    def step(arguments: Split, state: State) -> tuple[Leaves, State]:
+        grads, own, whole, batch = arguments.join()
+        plan = planner.for_step(whole, own, batch)
+        check_blocks(state, jax.eval_shape(lambda x: initial_state(plan, x, descent.init(plan, x)), own))
+        return update(plan, grads, own, state, options, descent)
+
+    def update_fn(
+        updates: PyTree,
+        state: State,
+        params: PyTree = None,
+        *,
+        batch: PyTree = _MISSING,
+        all_params: PyTree = None,
+        touched_ids: PyTree = None,
+        **_: Any,
+    ) -> tuple[PyTree, State]:
+        whole = params if all_params is None else all_params
+        _check_arguments(params, batch, whole, planner.example_params)
+        grads, leaves, tables = named(updates, is_row_sparse), named(params), named(whole)
+        # Inside `lazy`, a table's gradient and parameter are just the rows of `touched_ids`.
+        gathered = {name: ids for name, ids in named(touched_ids).items() if name in grads}
+        for name, ids in gathered.items():
+            grads[name], leaves[name] = RowSparse(ids, grads[name], len(tables[name])), tables[name]
+        own = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
+        usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
+        check_state(state, shapes_of(own))
+        check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
+        results, state = step(Split.of((usable, own, whole, batch)), state)
+        for name in grads.keys() - results.keys():
+            results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
+        results |= {name: _bare_rows(name, results[name]) for name in gathered}
+        return replace(updates, results, is_row_sparse), state
+
+    return optax.GradientTransformationExtraArgs(init_fn, update_fn)  # type: ignore[arg-type]
+
+
+def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_params: PyTree) -> None:
+    if params is None:
+        raise ValueError(
+            "K-FAC needs `params` to run the model. Call `update(grads, state, params, batch=batch)`."
+        )
+    if batch is _MISSING:
+        raise ValueError(
+            "K-FAC needs the batch to measure curvature, and `batch=` was not given. Call "
+            "`update(grads, state, params, batch=batch)`; in Flax linen, use `kj.linen.TrainState`."
+        )
+    if _is_partial(whole) or named(whole).keys() < named(example_params).keys():
+        raise ValueError(
+            "`params` holds only some of the parameters, as under `optax.partition` or `optax.masked`, "
+            "but `loss_fn` needs all. Call `update(grads, state, params, batch=batch, all_params=params)`."
+        )
+
+
+def _bare_rows(name: str, update: Any) -> jax.Array:
+    """They are in the order of `touched_ids`, since merging distinct ids moves no row."""
+    if not is_row_sparse(update):
+        raise ValueError(
+            f"The block of {name!r} moves rows that the batch did not touch, which `lazy` cannot apply. "
+            "Use a dense gradient, or the table's default block."
+        )
+    return update.rows
+
+
+def _is_placeholder(params: PyTree) -> bool:
+    """`optax.tree.map_params` calls `init` on a node with no leaves, to see where that ends up."""
+    return not (isinstance(params, Collection | None) or jax.tree.leaves(params, lambda x: x is not params))
+
+
+def _is_partial(params: PyTree) -> bool:
+    nodes = jax.tree.leaves(params, lambda node: isinstance(node, optax.MaskedNode))
+    return any(isinstance(node, optax.MaskedNode) for node in nodes)

@@ -1,0 +1,131 @@
+"""What every rule offers."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port import _factors as factors
+from kfac_jax_port._blocks import Activations, Block
+from kfac_jax_port._rules.context import Context, Gradients, Leaves, Options
+from kfac_jax_port._rules.damping import Damped
+from kfac_jax_port._tracing import Layer, Taps, Value
+
+State = TypeVar("State")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule(abc.ABC, Generic[State]):
+    """The rule of one block, or of a stack of them, whose factors are joined along the axis of groups.
+
+    `init`, `damp` and `apply` work on the whole stack. The other methods speak of `block`, the first.
+    """
+
+    blocks: tuple[Block, ...]
+    title: ClassVar[str]  # checkpoints store it
+    kinds: ClassVar[tuple[str, ...]]  # the labels in `blocks=` that it serves
+
+    @abc.abstractmethod
+    def init(self, params: Leaves) -> State: ...
+
+    @abc.abstractmethod
+    def apply(self, state: State, context: Context) -> tuple[Leaves, State]:
+        """The preconditioned gradients, in the form of `Gradients.compact`, and the next state."""
+
+    def suits(self) -> bool:
+        return self.block.kind in self.kinds
+
+    def label(self) -> str:
+        """What `describe` calls the block."""
+        return self.block.kind
+
+    def stack_key(self) -> Hashable:
+        """Blocks of one rule, dtype and estimator are stacked if this is equal too."""
+        return self.name
+
+    def takes_row_sparse(self) -> bool:
+        """Whether a row without a gradient gets no step. If not, the gradient is made dense."""
+        return self.block.is_table
+
+    def squared_norms(self, gradients: Gradients) -> Leaves:
+        """Of the gradient's parts, under the name of a block. They show whether it is finite."""
+        return {self.name: jnp.sum(gradients.compact(self.name) ** 2)[None]}
+
+    def scale(self, table_scale: Any, normalize: bool) -> Any:
+        """How many times the learning rate the block steps."""
+        return table_scale if "table" in self.block.layer else 1.0
+
+    def from_gradient(self, gradient: Callable[[], Leaves]) -> Any:
+        """The statistics that `fisher` takes for a block that no backward pass measures."""
+
+    def factors(self, statistics: Any) -> tuple[jax.Array, jax.Array]:
+        """The undamped input and output factors; by default, those of a block of zeros."""
+        return jnp.ones((1, 1), self.block.dtype), jnp.zeros(self.block.shape[::2], self.block.dtype)
+
+    @property
+    def block(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def spans(self) -> list[tuple[Block, slice]]:
+        edges = [0, *itertools.accumulate(block.shape[0] for block in self.blocks)]
+        return list(zip(self.blocks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+
+
+class MeasuredRule(Rule[State]):
+    """A rule whose state has `statistics`, which a refresh averages, and their `inverses`, by group."""
+
+    counts_lookups = False  # whether `apply` counts the live ids, which a refresh then leaves out
+
+    @abc.abstractmethod
+    def observe(self, activations: Activations, outputs: Any) -> Any:
+        """One batch's statistics, given `observe_outputs` summed over the backward passes."""
+
+    @abc.abstractmethod
+    def damp(self, statistics: Any, options: Options) -> Damped:
+        """The factors to invert. All rules' are inverted together, as one call serves all of a size."""
+
+    def observe_outputs(self, activations: Activations, cotangents: Taps) -> Any:
+        return activations.outputs(cotangents, self.block.output_full)
+
+    def taps(self, layer: Layer) -> tuple[Value, ...]:
+        """The values of the forward pass that it observes."""
+        return layer.operands
+
+    def label(self) -> str:
+        block, (groups, inputs, outputs), words = self.block, self.block.shape, ("diagonal", "full")
+        first = "1" if block.is_vector else f"{words[block.input_full]} {inputs}"
+        sides = f"{first} ⊗ {words[block.output_full]} {outputs}"
+        return f"{block.kind}: {sides}" + f", {groups} blocks" * (groups > 1)
+
+    def stack_key(self) -> Hashable:
+        return self.block.factor_shapes
+
+    def squared_norms(self, gradients: Gradients) -> Leaves:
+        matrices = self.fold(gradients)
+        return {self.name: factors.inner(matrices, matrices)}
+
+    def zeros(self, shape: tuple[int, ...] = ()) -> jax.Array:
+        """Zeros of `shape` for each group."""
+        return jnp.zeros((self.spans[-1][1].stop, *shape), self.block.dtype)
+
+    def fold(self, gradients: Gradients) -> jax.Array:
+        return jnp.concatenate([block.fold(gradients.dense(block)) for block in self.blocks])
+
+    def unfold(self, matrices: jax.Array, context: Context) -> Leaves:
+        """Each block's leaves. Constant offsets would make every layer's update another kernel to compile."""
+        leaves: Leaves = {}
+        for block in self.blocks:
+            span = context.starts[block.name], block.shape[0]
+            leaves |= block.unfold(
+                jax.lax.dynamic_slice_in_dim(matrices, *span, allow_negative_indices=False)
+            )
+        return leaves

@@ -1,0 +1,77 @@
+"""What a rule is given on each step."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from kfac_jax_port._blocks import Block
+from kfac_jax_port._checks import check_range
+from kfac_jax_port._rows import Merged, densified, take_rows
+from kfac_jax_port._trees import Leaves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """All but `normalize` may be traced."""
+
+    damping: Any
+    absolute_damping: Any
+    decay: Any
+    update_every: Any
+    invert_every: Any
+    seed: Any
+    normalize: bool = dataclasses.field(metadata={"static": True})
+
+    def check(self) -> None:
+        if not isinstance(self.normalize, bool):
+            raise TypeError(f"`normalize` is {self.normalize!r}. Pass True or False.")
+        check_range("damping", self.damping, 0)
+        check_range("absolute_damping", self.absolute_damping, 0)
+        check_range("decay", self.decay, 0, 1)
+        check_range("update_every", self.update_every, 1)
+        check_range("invert_every", self.invert_every, 1)
+        check_range("seed", self.seed, 0, 2**31 - 1)
+
+
+class BatchIds(NamedTuple):
+    """All of a batch's entries in one table, from all devices."""
+
+    ids: jax.Array
+    counts: jax.Array  # what each adds to its id's count
+
+
+class Gradients(NamedTuple):
+    leaves: Leaves
+    merged: dict[str, Merged]  # the row-sparse ones, with their repeated ids added up
+    looked_up: dict[str, BatchIds]  # by table
+
+    def dense(self, block: Block) -> Leaves:
+        return {name: densified(self.leaves[name]) for name in block.names}
+
+    def compact(self, name: str) -> jax.Array:
+        """The distinct rows of a row-sparse gradient, or all of a dense one. Steps have this form too."""
+        return self.merged[name].rows if name in self.merged else self.leaves[name]
+
+    def compacted(self, name: str, array: jax.Array) -> jax.Array:
+        """An array of the parameter's shape, in the form of `compact`."""
+        return take_rows(array, self.merged[name].ids) if name in self.merged else array
+
+
+class Norms(NamedTuple):
+    squared: Leaves  # from `Rule.squared_norms`
+    largest: jax.Array  # the greatest mean square among them
+    finite: jax.Array
+
+
+class Context(NamedTuple):
+    options: Options
+    params: Leaves
+    gradients: Gradients
+    norms: Norms
+    live: Leaves  # which of each table's `BatchIds` have any weight in the loss
+    finite: jax.Array  # if not, the step is skipped and no state may change
+    steps: jax.Array  # taken before this one
+    noise: Leaves  # by estimator: times the squared rounding error, a gradient that is all noise
+    starts: Leaves  # for `MeasuredRule.unfold`

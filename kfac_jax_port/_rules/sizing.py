@@ -1,0 +1,47 @@
+"""Giving a step its fixed size."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port import _factors as factors
+from kfac_jax_port._blocks import Block
+from kfac_jax_port._rules.context import Context
+from kfac_jax_port._rules.damping import Damped
+
+_NOISE = 8  # machine epsilons, relative to the largest gradient that the factors allow
+
+
+def fade_out_noise(squared_norm: jax.Array, bound: Any) -> jax.Array:
+    """1, falling to 0 for a gradient that is only the rounding error of one with squared norm `bound`."""
+    floor = bound * (_NOISE * jnp.finfo(squared_norm.dtype).eps) ** 2
+    return jnp.where(squared_norm >= floor, 1, factors.ratio(squared_norm, floor))
+
+
+def inverse_root(value: jax.Array) -> jax.Array:
+    return jnp.where(value > 0, jax.lax.rsqrt(jnp.where(value > 0, value, 1)), 0)
+
+
+def sized(block: Block, step: jax.Array, change: jax.Array, inverses: Damped, context: Context) -> jax.Array:
+    """`step` back in true units, or with `normalize` scaled to change each output by 1 in RMS.
+
+    `change` is `tr(stepᵀ A step)`, for `A` over its mean eigenvalue.
+    """
+    if not context.options.normalize:
+        return step / inverses.input_mean[:, None, None] / inverses.output_mean[:, None, None]
+    _, inputs, outputs = block.shape
+    relative = context.norms.squared[block.name] / inverses.input_mean / inverses.output_mean
+    scale = fade_out_noise(relative, context.noise[block.estimator] * float(inputs * outputs))
+    scale *= inverse_root(change / outputs) * jax.lax.rsqrt(inverses.input_mean)
+    return step * scale[:, None, None]
+
+
+def sized_by_parameter(block: Block, step: jax.Array, context: Context) -> jax.Array:
+    """A step of RMS 1, for a block that does not know its input, scaled to move the output by about 1."""
+    parameter = context.params[block.name]
+    if context.options.normalize and parameter.ndim > 1 and not (block.is_table or block.is_vector):
+        size = jnp.sqrt(jnp.mean(parameter.astype(block.dtype) ** 2))
+        step *= jnp.clip(size, math.prod(parameter.shape[:-1]) ** -0.5, 1)
+    return context.gradients.compacted(block.name, step)
