@@ -37,7 +37,7 @@ def sparse_value_and_grad(
 ) -> Callable[..., tuple[Any, PyTree]]:
     """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
-    The cost then does not grow with the vocabulary. Other parameters get dense gradients, and
+    The work then follows the batch and not the vocabulary. Other parameters get dense gradients, and
     `describe` says why a table does. Integer parameters get zeros.
 
     Args:
