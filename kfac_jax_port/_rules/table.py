@@ -41,6 +41,7 @@ class _Rows(NamedTuple):
 
     batch: jax.Array  # lookups in this batch
     total: jax.Array  # in all batches, decayed
+    average: jax.Array  # in a batch
     gradient: jax.Array  # the squared norm of ∇
     step: jax.Array  # and of ∇ G⁻¹
 
@@ -83,9 +84,9 @@ class Table(MeasuredRule[TableState]):
         counts, halves, rows, alike = {}, [], [], collections.defaultdict(list)
         for index, (block, span) in enumerate(self.spans):
             half = factors.right(_matrix(block, context.gradients)[None], state.inverses.output[span])[0]
-            counts[block.name], batch, total = _count(block, state, context)
+            counts[block.name], *lookups = _count(block, state, context)
             halves.append(half)
-            rows.append(_Rows(batch, total, context.norms.squared[block.name], factors.inner(half, half)))
+            rows.append(_Rows._make([*lookups, context.norms.squared[block.name], factors.inner(half, half)]))
             alike[max(len(half), _SHORT)].append(index)
         steps: Leaves = {}
         for indices in alike.values():
@@ -98,13 +99,13 @@ class Table(MeasuredRule[TableState]):
 
     def _row_scales(self, indices: list[int], rows: _Rows, state: TableState, context: Context) -> jax.Array:
         """What each row of `∇ G⁻¹` is multiplied by, as `(tables, rows)`, for these of the stack's tables."""
-        options, decay, own = context.options, settings.COUNT_DECAY, np.array(indices)
+        options, own = context.options, np.array(indices)
         moments, inverses = jax.tree.map(lambda x: x[own, None] if x.ndim == 1 else x, state[:2])
-        weight_of_past = -jnp.expm1((context.steps + 1) * math.log(decay)) / (1 - decay)
-        average = rows.total / weight_of_past.astype(rows.total.dtype)
-        one = jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1)  # lookup
-        recent, prior = jnp.maximum(average, rows.batch), options.damping * settings.PRIOR_LOOKUPS * one
-        count = jnp.where(options.damping > 0, recent, average) + prior
+        # What one lookup adds to a count: 1, or in a bag the mean squared weight.
+        one = jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1)
+        recent = jnp.maximum(rows.average, rows.batch)
+        count = jnp.where(options.damping > 0, recent, rows.average)
+        count += options.damping * settings.PRIOR_LOOKUPS * one
         count += inverses.shift * inverses.input_mean * moments.rows
         scales = 1 / jnp.where(count > 0, count, one)
         if not options.normalize:
@@ -149,7 +150,7 @@ def _decayed(state: TableState, finite: jax.Array) -> TableState:
 
 
 def _count(block: Block, state: TableState, context: Context) -> tuple[jax.Array, ...]:
-    """The counts with this batch's added; and for the gradient's rows, this batch's and the totals."""
+    """The counts with this batch's added; then the first three fields of `_Rows`."""
     looked_up, merged = context.gradients.looked_up[block.name], context.gradients.merged.get(block.name)
     counts, unit, norms = state.counts[block.name], state.unit, context.norms.squared[block.name]
     shares = jnp.where(context.live[block.name], looked_up.counts, 0).astype(block.dtype)
@@ -161,4 +162,6 @@ def _count(block: Block, state: TableState, context: Context) -> tuple[jax.Array
         own = placement.replicate(take_rows(counts, merged.ids))
     else:
         own = counts = counts + batch * unit
-    return counts, batch, (own / unit).astype(block.dtype)
+    total, decay = own / unit, settings.COUNT_DECAY
+    all_steps = -jnp.expm1((context.steps + 1) * math.log(decay)) / (1 - decay)  # 1 + decay + decay² + …
+    return counts, batch, total, total / all_steps.astype(total.dtype)
