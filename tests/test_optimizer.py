@@ -245,6 +245,12 @@ def test_without_normalize_a_decoder_steps_no_farther():
     ] == pytest.approx([1, 1, 1, 1, 5], rel=1e-4)
 
 
+def test_a_schedule_may_be_a_pytree():
+    schedule = jax.tree_util.Partial(lambda rate, step: rate / (step + 2), 0.2)
+    update = first_update(kj.kfac(schedule, loss_fn, BATCH), loss_fn, recommender(), BATCH)
+    assert rms(update["table"][BATCH["ids"]]) == pytest.approx(3 * 0.1, rel=1e-4)
+
+
 def test_injected_hyperparameters_give_the_same_steps():
     options = {
         "learning_rate": 0.05,

@@ -48,7 +48,7 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
     source = {path_parts(path): leaf for path, leaf in jax.tree.leaves_with_path(stored, lambda x: x is None)}
     target = {path_parts(path): leaf for path, leaf in jax.tree.leaves_with_path(like)}
     values: Flat = {}
-    for root in [path[:-1] for path in target if path[-1:] == _FORMAT_2]:
+    for root in [path[:-1] for path in target if path[-1:] == _FORMAT_2]:  # each K-FAC state
         _check_format(source, root)
         own, source = _below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
         values |= {root + path: x for path, x in _filled_state(own, _below(target, root)).items()}
@@ -96,12 +96,11 @@ class _Reader:
 
 def _check_format(source: Flat, root: Path) -> None:
     """Refuses a tree that has no state of a known format where `like` has K-FAC's."""
-    found = {
-        path[: index - (path[:index][-1:] == _FORMAT_1[:1])]: part
-        for path in source
-        for index, part in enumerate(path)
-        if part.startswith("kfac_format_")
-    }
+    found = {}
+    for path in source:
+        for index, part in enumerate(path):
+            if part.startswith("kfac_format_"):  # a field of the state; in format 1, a key in its field
+                found[path[: index - 1 if part == _FORMAT_1[1] else index]] = part
     if root not in found:
         theirs = f"one at {list(next(iter(found)))}" if found else "none"
         raise ValueError(
@@ -147,7 +146,7 @@ def _filled_state(stored: Flat, like: Flat) -> Flat:
             case ("stacks", stack, _, name, *_) if name in members[stack]:  # one array a block
                 values[path] = part(name, path[2:], leaf.shape)
             case ("stacks", stack, *_):  # the same for all of a stack
-                values[path] = [part(name, path[2:], leaf.shape) for name in members[stack]][0]  # noqa: RUF015
+                values[path], *_ = [part(name, path[2:], leaf.shape) for name in members[stack]]
             case ("velocity", *_):
                 name = _name(path[1:])
                 values[path] = _grown(reader.take(path, name), leaf.shape, name, grown.get(name))
@@ -172,18 +171,15 @@ def _check_same_model(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str,
             grown[name], before[name] = (rows, new_rows), after[name]
     check_same_shapes(before, after, "`like`'s parameters", "the stored run's", "Only a table may gain rows.")
 
-    def block(entry: Entry | None) -> str:
-        return (
-            f"a {entry.rule!r} block of {list(entry.shapes)} (estimator {entry.estimator!r})"
-            if entry
-            else "none"
-        )
-
+    was, now = (
+        {n: f"a {e.rule!r} block of {list(e.shapes)} (estimator {e.estimator!r})" for n, e in own.items()}
+        for own in (old, new)
+    )
     for name in old | new:
-        if block(old.get(name)) != block(new.get(name)):
+        if was.get(name) != now.get(name):
             raise ValueError(
-                f"{name!r} has {block(old.get(name))} in `stored`, and {block(new.get(name))} in `like`. "
-                "Build `like` with the `blocks` and `estimator` that the stored run had."
+                f"{name!r} has {was.get(name, 'no block')} in `stored`, and {now.get(name, 'none')} in "
+                "`like`. Build `like` with the `blocks` and `estimator` that the stored run had."
             )
     return grown
 
@@ -278,9 +274,8 @@ def _format_1_index(stored: Flat, like: Flat) -> dict[str, Entry]:
     }
     spans = {name: span for name, *span in map(json.loads, _keys(stored, "blocks"))} or _bundles(like)
     listed = (key.rpartition(" [") for key in _keys(stored, "parameters"))
-    shapes = {name: json.loads("[" + shape) for name, _, shape in listed} or _shapes(
-        stored, like, names, spans
-    )
+    shapes = {name: json.loads("[" + shape) for name, _, shape in listed}
+    shapes = shapes or _shapes(stored, like, names, spans)
     index = {}
     for name, entry in _index(like).items():
         if name in shapes:
@@ -318,7 +313,8 @@ def _bundles(like: Flat) -> dict[str, Any]:
     for path, leaf in like.items():
         if path[0] == "stacks" and path[2] == "statistics":
             statistics[path[1]].append((path[3:], leaf.shape[1:], leaf.dtype))
-    spans, ends = {}, dict[Any, tuple[str, int]]()
+    spans: dict[str, Any] = {}
+    ends: dict[Any, tuple[str, int]] = {}  # each bundle's name, and its length so far
     for name, entry in sorted(_index(like).items()):
         if entry.stack in statistics:
             key = frozenset(statistics[entry.stack]), entry.estimator

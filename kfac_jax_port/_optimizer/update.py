@@ -22,7 +22,8 @@ def update(
     state, live, finite = refresh_statistics(plan, state, norms.finite, options)
     starts = dict(zip(entries(state.starts), state.starts.values(), strict=True))
     context = Context(options, params, gradients, norms, live, finite, state.steps, state.noise, starts)
-    descent = jax.tree.map(lambda x: x(state.steps + state.skipped_steps) if callable(x) else x, descent)
+    position = state.steps + state.skipped_steps  # in the rate's schedule
+    descent = jax.tree.map(lambda x: x(position) if callable(x) else x, descent, is_leaf=callable)
 
     def step(context: Context, state: State, descent: Descent | NoDescent) -> tuple[Leaves, State]:
         state = refresh_inverses(plan, state, context.finite, context.options)
