@@ -1,0 +1,75 @@
+"""Models of a given shape on random data, for measuring what a step costs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import kfac_jax_port as kj
+
+
+class Model(NamedTuple):
+    loss_fn: Callable[[Any, Any], jax.Array]
+    init: Callable[[], Any]
+    batch: Any
+
+
+class _Clicks(nn.Module):
+    tables: Sequence[tuple[int, int]]
+
+    @nn.compact
+    def __call__(self, batch: Any) -> jax.Array:
+        rows = [nn.Embed(*shape)(ids) for shape, ids in zip(self.tables, batch["ids"], strict=True)]
+        if "bag" in batch:
+            rows.append(kj.linen.EmbedBag(50_000, 16, combiner="mean")(batch["bag"]))
+        x = jnp.concatenate(rows, axis=-1)
+        for width in (128, 64):
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(1)(x)[..., 0]
+
+
+def clicks(tables: Sequence[tuple[int, int]], size: int = 1024, bag: int = 0) -> Model:
+    """Tables of these shapes under an MLP, and a bag of that length. Ids follow Zipf's law."""
+    rng, model = np.random.default_rng(0), _Clicks(tuple(tables))
+    batch: Any = {"ids": [np.int32(rng.zipf(1.2, size) % rows) for rows, _ in tables]}
+    batch |= {"clicked": rng.random(size) < 0.3}
+    if bag:
+        batch["bag"] = np.int32(rng.zipf(1.2, (size, bag)) % 50_000)
+
+    def loss_fn(params: Any, batch: Any) -> jax.Array:
+        logits: Any = model.apply(params, batch)
+        return kj.losses.sigmoid_binary_cross_entropy(logits, batch["clicked"]).mean()
+
+    return Model(loss_fn, lambda: model.init(jax.random.key(0), batch), batch)
+
+
+def many_tables(count: int, widths: Sequence[int], bag: int = 0) -> Model:
+    """Vocabularies from 10 to 100,000 rows, no two alike."""
+    lengths = np.geomspace(10, 100_000 - count, count).astype(int) + np.arange(count)
+    return clicks([(int(rows), widths[i % len(widths)]) for i, rows in enumerate(lengths)], bag=bag)
+
+
+class _Transformer(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        x = nn.Embed(1000, 128)(ids)
+        for _ in range(self.depth):
+            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(ids))
+            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
+        return nn.Dense(1000)(nn.LayerNorm()(x))
+
+
+def transformer(depth: int) -> Model:
+    """Unrolled, and of width 128."""
+    model, batch = _Transformer(depth), np.random.default_rng(0).integers(0, 1000, (8, 32), np.int32)
+
+    def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
+        logits: Any = model.apply(params, ids)
+        return kj.losses.softmax_cross_entropy_with_integer_labels(logits, ids).mean()
+
+    return Model(loss_fn, lambda: model.init(jax.random.key(0), batch), batch)
