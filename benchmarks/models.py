@@ -1,4 +1,4 @@
-"""Models of a given shape on random data, for measuring what a step costs."""
+"""Models with one batch each, for measuring what a step costs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import kfac_jax_port as kj
+from benchmarks.suite import tasks
 
 
 class Model(NamedTuple):
     loss_fn: Callable[[Any, Any], jax.Array]
     init: Callable[[], Any]
     batch: Any
+
+
+def of_task(name: str, folder: str = "data") -> Model:
+    task = tasks.load(name, folder)
+    return Model(task.loss, lambda: task.init(jax.random.key(0)), task.batches(1, seed=0)[0])
 
 
 class _Clicks(nn.Module):

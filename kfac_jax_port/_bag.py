@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import sum_by_slot, widen
+from kfac_jax_port._rows import widen
 from kfac_jax_port._tracing.pool import Pooling, pool
 from kfac_jax_port._trees import working_dtype
 
@@ -139,7 +139,7 @@ def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
             raise ValueError(f"`offsets` is {known}. They must ascend, from 0 to at most the {len(ids)} ids.")
 
     def bags_of(starts: jax.Array) -> jax.Array:
-        opened = jnp.cumsum(sum_by_slot(jnp.ones_like(starts), starts, len(ids)), dtype=jnp.int32)
+        opened = jnp.cumsum(jax.ops.segment_sum(jnp.ones_like(starts), starts, len(ids)), dtype=jnp.int32)
         return jnp.where(opened > 0, opened - 1, len(starts))
 
     return ids, weights, (placement.auto_sharded(bags_of, starts.astype(jnp.int32)),), starts.shape
@@ -174,7 +174,9 @@ def _divided(weights: jax.Array, bags: tuple[jax.Array, ...], num_bags: int, roo
     terms = weights * weights if root else weights
     if bags:
         totals = placement.auto_sharded(
-            lambda terms, bags: sum_by_slot(terms, bags, num_bags).at[bags].get(mode="clip"), terms, bags[0]
+            lambda terms, bags: jax.ops.segment_sum(terms, bags, num_bags).at[bags].get(mode="clip"),
+            terms,
+            bags[0],
         )
     else:
         totals = terms.sum(1, keepdims=True)

@@ -1,11 +1,16 @@
 """Covariance factors. A full one is `(groups, n, n)` and a diagonal one `(groups, n)`."""
 
+import collections
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 HIGHEST = jax.lax.Precision.HIGHEST
+_NARROW = 1025  # the widest full factor by default, with a bias
 
 
 def is_full(factor: jax.Array) -> bool:
@@ -93,8 +98,35 @@ def largest(arrays: jax.Array) -> jax.Array:
 
 def norm(arrays: jax.Array) -> jax.Array:
     """Along the last axis, also where the squares would overflow or vanish."""
-    unit = per_group(largest(arrays), arrays)
-    return unit[..., 0] * jnp.sqrt(jnp.sum((arrays / unit) ** 2, -1))
+    top = jax.lax.stop_gradient(abs(arrays).max(-1, initial=jnp.finfo(arrays.dtype).tiny))
+    return top * jnp.sqrt(jnp.sum((arrays / top[..., None]) ** 2, -1))
+
+
+def norms(matrices: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """`norm` of each. The narrow ones are padded to one width, and share their kernels."""
+    alike = collections.defaultdict(list)
+    for name, matrix in matrices.items():
+        alike[max(matrix.shape[1], _NARROW), matrix.dtype].append(name)
+    found: dict[str, jax.Array] = {}
+    for names in alike.values():
+        own = [matrices[name] for name in names]
+        found |= dict(zip(names, cut(norm(joined(own)), [x.shape[:1] for x in own]), strict=True))
+    return found
+
+
+def joined(stacks: Sequence[jax.Array]) -> jax.Array:
+    """Along the axis of groups, once the other axes are padded with zeros to the longest."""
+    sides = np.max([stack.shape[1:] for stack in stacks], axis=0)
+    widths = ([(0, 0, 0), *((0, gap, 0) for gap in sides - stack.shape[1:])] for stack in stacks)
+    return jnp.concatenate(
+        [jax.lax.pad(x, np.zeros((), x.dtype), w) for x, w in zip(stacks, widths, strict=True)]
+    )
+
+
+def cut(stack: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    """Undoes `joined`."""
+    spans = zip(itertools.accumulate((shape[0] for shape in shapes), initial=0), shapes, strict=False)
+    return [stack[(slice(start, start + groups), *map(slice, sides))] for start, (groups, *sides) in spans]
 
 
 def inner(a: jax.Array, b: jax.Array) -> jax.Array:

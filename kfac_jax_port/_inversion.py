@@ -26,20 +26,13 @@ def invert_all(stacks: Sequence[jax.Array]) -> list[jax.Array]:
     for index, stack in enumerate(stacks):
         # A bias makes an input factor one wider than the output factor below it. They can go together.
         alike[stack.shape[1] // 2, stack.ndim, stack.dtype].append(index)
-    inverses = list(stacks)
+    inverses: dict[int, jax.Array] = {}
     for indices in alike.values():
-        size, start = max(stacks[index].shape[1] for index in indices), 0
-        joined = _invert(jnp.concatenate([_padded(stacks[index], size) for index in indices]))
-        for index in indices:
-            groups, *sides = stacks[index].shape
-            inverses[index] = joined[(slice(start, start + groups), *map(slice, sides))]
-            start += groups
-    return inverses
-
-
-def _padded(stack: jax.Array, size: int) -> jax.Array:
-    widths = [(0, 0, 0), *[(0, size - stack.shape[1], 0)] * (stack.ndim - 1)]
-    return jax.lax.pad(stack, jnp.zeros((), stack.dtype), widths)
+        own = [stacks[index] for index in indices]
+        inverses |= dict(
+            zip(indices, factors.cut(_invert(factors.joined(own)), [x.shape for x in own]), strict=True)
+        )
+    return [inverses[index] for index in range(len(stacks))]
 
 
 def _invert(stack: jax.Array) -> jax.Array:
@@ -53,7 +46,7 @@ def _invert(stack: jax.Array) -> jax.Array:
         turn, jitter, _ = carry
         raised = jnp.where(stack == 0, 1, stack * (1 + jitter[:, None, None]))
         raised = jnp.where(jnp.eye(stack.shape[1], dtype=bool), raised, stack)
-        inverse = jax.lax.platform_dependent(raised, cpu=by_blocks, default=by_cholesky)
+        inverse = inverse_of(raised)
         return turn + 1, jnp.where(jnp.isfinite(inverse[:, -1, -1]), jitter, 30 * jitter), inverse
 
     def failed(carry: _Attempt) -> jax.Array:
@@ -61,6 +54,11 @@ def _invert(stack: jax.Array) -> jax.Array:
 
     jitter = jnp.full_like(stack[:, 0, 0], _JITTER * jnp.finfo(stack.dtype).eps)
     return jax.lax.while_loop(failed, attempt, (jnp.int32(0), jitter, jnp.full_like(stack, jnp.nan)))[2]
+
+
+def inverse_of(stack: jax.Array) -> jax.Array:
+    """With no guard against a singular matrix."""
+    return jax.lax.platform_dependent(stack, cpu=by_blocks, default=by_cholesky)
 
 
 @jax.default_matmul_precision("highest")
@@ -90,7 +88,8 @@ def by_blocks(stack: jax.Array) -> jax.Array:
         own = (places >= start) & (places < start + width)
         return jnp.where(own[:, None] | own, 0, matrix) - factors.second_moment(rows, full=True)
 
-    matrix = factors.add_diagonal(_padded(stack, len(places)), (places >= size)[None].astype(stack.dtype))
+    matrix = jnp.pad(stack, [(0, 0), *[(0, len(places) - size)] * 2])
+    matrix = factors.add_diagonal(matrix, (places >= size)[None].astype(stack.dtype))
     return -jax.lax.fori_loop(0, count, eliminate, matrix)[:, :size, :size]
 
 

@@ -53,6 +53,22 @@ def precision(request):
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module", params=["cpu", "default"], ids=["as a CPU", "as an accelerator"])
+def platform(request):
+    """Takes that branch wherever the code depends on the platform, whichever device runs it."""
+    original = jax.lax.platform_dependent
+
+    def chosen(*args, **branches):
+        ours = branches.keys() == {"cpu", "default"}
+        return branches[request.param](*args) if ours else original(*args, **branches)
+
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", chosen)
+        yield request.param
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     yield

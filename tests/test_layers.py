@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 import kfac_jax_port as kj
-from tests.support import cross_entropy, dense_fisher, densify, gauss_newton, normal, randomized
+from kfac_jax_port._tracing import convolution
+from tests.support import cross_entropy, dense_fisher, densify, gauss_newton, make_step, normal, randomized
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -99,6 +100,52 @@ CONVOLUTIONS = {
 def test_convolutions(name):
     module, shape = CONVOLUTIONS[name]
     flax_case(module, normal(0, *shape), layers=["convolution", "bias"])
+
+
+@pytest.mark.parametrize("name", ["1d", "2d strided", "3d", "dilated", "depthwise", "transposed kernel"])
+@pytest.mark.parametrize("most_slices", [0, 32], ids=["gathered", "sliced"])
+def test_convolutions_whose_patches_are_summed_in_chunks(name, most_slices, monkeypatch):
+    monkeypatch.setattr(convolution, "_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(convolution, "_MOST_SLICES", most_slices)
+    module, (size, *sides, channels) = CONVOLUTIONS[name]
+    x = normal(0, size, *(2 * side + 1 for side in sides), channels)
+    flax_case(module, x, layers=["convolution", "bias"])
+
+
+@pytest.mark.parametrize("layout", [("NCH", "OIH", "NCH"), ("HNC", "HIO", "HCN")])
+def test_chunks_of_patches_leave_out_the_padding_in_any_layout_and_in_a_scan(layout, monkeypatch):
+    sizes = {"N": 3, "C": 2, "H": 23}
+    x, mask = normal(0, 2, *map(sizes.get, layout[0])), normal(1, 2, 3, 1, 17) > 0
+    mask = mask.transpose(0, *("NCH".index(axis) + 1 for axis in layout[2]))
+
+    def loss_fn(w, x):
+        y = jax.lax.map(lambda x: jax.lax.conv_general_dilated(x, w, [1], "VALID", None, None, layout), x)
+        return (kj.losses.l2_loss(y) * mask).mean()
+
+    w = normal(2, *map({"O": 2, "I": 2, "H": 7}.get, layout[1]))
+    whole = dense_fisher(loss_fn, w, x, estimator="exact")
+    monkeypatch.setattr(convolution, "_CHUNK_ELEMENTS", 1)
+    np.testing.assert_allclose(dense_fisher(loss_fn, w, x, estimator="exact"), whole, atol=1e-12)
+
+
+def test_a_long_window_takes_memory_like_adam():
+    module, x = nn.Conv(16, (251,)), jax.ShapeDtypeStruct((8, 8000, 4), "float32")
+    params = jax.eval_shape(module.init, jax.random.key(0), x)
+
+    def loss_fn(params, x):
+        return kj.losses.l2_loss(module.apply(params, x)).mean()
+
+    def temporaries(tx):
+        step = make_step(optax.with_extra_args_support(tx), loss_fn)
+        return (
+            step.lower(params, jax.eval_shape(tx.init, params), x)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    patches = 8 * 8000 * 251 * 4 * 4
+    assert temporaries(kj.kfac(0.03, loss_fn, x)) < min(10 * temporaries(optax.adam(0.1)), patches / 3)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_each_group_equals_the_polynomial_of_its_singular_values(inputs, outputs
     matrices = np.stack([size * of_rank(rng, rank, inputs, outputs) for size in (scale, 1 / scale)])
     inverses = [np.stack([inverse_factor(rng, *side) for _ in matrices]) for side in sides]
     stored = [x if own else x.diagonal(0, 1, 2) for x, (_, own) in zip(inverses, sides, strict=True)]
-    steps, changes = map(np.float64, COMPILED(*map(np.float32, (matrices, *stored))))
+    steps, changes, _ = map(np.float64, COMPILED(*map(np.float32, (matrices, *stored))))
     for step, change, matrix, A_inverse, G_inverse in zip(steps, changes, matrices, *inverses, strict=True):
         expected = reference.orthogonalized(matrix, A_inverse, G_inverse)
         np.testing.assert_allclose(unit(step), unit(expected), atol=1e-3)
@@ -56,7 +56,7 @@ def test_each_group_equals_the_polynomial_of_its_singular_values(inputs, outputs
 
 def test_singular_values_that_differ_twenty_times_end_within_a_factor_of_three():
     values = np.geomspace(1, 0.05, 8)
-    step, _ = COMPILED(np.diag(values)[None], np.ones((1, 8)), np.ones((1, 8)))
+    step, *_ = COMPILED(np.diag(values)[None], np.ones((1, 8)), np.ones((1, 8)))
     assert 0 < np.diag(step[0]).max() < 3 * np.diag(step[0]).min()
 
 

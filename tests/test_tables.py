@@ -272,16 +272,6 @@ def test_both_platforms_find_first_occurrences(first, ids, bags):
     assert first(np.int32(ids), np.int32(bags)).tolist() == [pairs.index(pair) for pair in pairs]
 
 
-_sum_by_sorting = jax.jit(merging._sum_by_sorting, static_argnums=2)
-
-
-@given(st.lists(st.integers(0, 6), min_size=33, max_size=33))
-def test_the_accelerators_segment_sum(slots):
-    values, expected = np.asarray(normal(0, 33, 2)), np.zeros((7, 2))
-    np.add.at(expected, slots, values)
-    np.testing.assert_allclose(_sum_by_sorting(values, np.int32(slots), 5), expected[:5], atol=1e-5)
-
-
 def test_python_numbers_among_the_arguments_stay_concrete():
     def loss_fn(table, ids, scale, *, count):
         return table[ids[:count]].sum() * (scale if scale > 0 else 1)

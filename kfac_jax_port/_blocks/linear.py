@@ -33,9 +33,16 @@ def multiplier_sums(layer: Linear, taps: Taps, live: jax.Array, dtype: jnp.dtype
 def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool) -> tuple[jax.Array, ...]:
     """`Σ aᵀa` over the live rows, and their number. With `bias`, `a` ends in a one."""
     assert layer.inputs is not None
-    inputs = layer.inputs(taps)
-    if bias:
-        inputs = jax.lax.pad(inputs, jnp.ones((), inputs.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
-    moment = factors.second_moment(jnp.where(live[..., None], inputs, 0), full)
-    rows = moment[(..., *[-1] * (moment.ndim - 1))] if bias else live.sum(1, dtype=inputs.dtype)
+
+    def of(inputs: jax.Array, live: jax.Array) -> jax.Array:
+        if bias:
+            inputs = jax.lax.pad(inputs, jnp.ones((), inputs.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
+        return factors.second_moment(jnp.where(live[..., None], inputs, 0), full)
+
+    if chunks := layer.chunks:
+        zeros = jnp.zeros_like(of(*chunks.read(taps, live, jnp.int32(0))))  # typed as the terms are
+        moment = jax.lax.fori_loop(0, chunks.total, lambda i, x: x + of(*chunks.read(taps, live, i)), zeros)
+    else:
+        moment = of(layer.inputs(taps), live)
+    rows = moment[(..., *[-1] * (moment.ndim - 1))] if bias else live.sum(1, dtype=moment.dtype)
     return in_all_groups(layer, moment), in_all_groups(layer, rows)

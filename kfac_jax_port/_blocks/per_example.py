@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks.block import Block
 from kfac_jax_port._blocks.linear import in_all_groups
-from kfac_jax_port._rows import first_occurrence, sum_by_slot
+from kfac_jax_port._rows import first_occurrence
 from kfac_jax_port._tracing import Layer, Linear, Lookup, Taps
 
 _CHUNK_ELEMENTS = 1 << 22  # of per-example gradients held at a time
@@ -89,4 +89,5 @@ def _lookup_squares(layers: Sequence[Lookup], taps: Taps, cotangents: Taps) -> j
     ids = jnp.concatenate([found.ids for found in entries])
     rows = jnp.concatenate([layer.entry_gradients(taps, cotangents[layer.output]) for layer in layers])
     slots = first_occurrence(ids, jnp.concatenate([found.examples for found in entries]))
-    return sum_by_slot(sum_by_slot(rows, slots, len(ids)) ** 2, ids, layers[0].folding.shape[1])[None]
+    squares = jax.ops.segment_sum(rows, slots, len(ids)) ** 2
+    return jax.ops.segment_sum(squares, ids, layers[0].folding.shape[1])[None]

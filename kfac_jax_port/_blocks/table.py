@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import first_occurrence, sum_by_slot
+from kfac_jax_port._rows import first_occurrence
 from kfac_jax_port._tracing import Entries, Lookup, Taps
 
 _SHORT_BAG = 32  # comparing all pairs in a bag of up to this length beats hashing
@@ -16,7 +16,7 @@ def output_sums(layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool) -> 
     entries, gradients = layer.entries(taps), layer.gradients(taps, cotangent)
     reads = (entries.ids < layer.folding.shape[1]) & (entries.weights != 0)
     if layer.kind == "bag":
-        reads = sum_by_slot(reads.astype(jnp.int32), entries.rows, layer.num_rows) > 0
+        reads = jax.ops.segment_sum(reads.astype(jnp.int32), entries.rows, layer.num_rows) > 0
     gradients = jnp.where(reads[:, None], gradients, 0)
     return factors.second_moment(gradients[None], full), factors.nonzero_rows(gradients)
 
@@ -26,7 +26,7 @@ def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
     weights = jnp.where(entries.ids < layer.folding.shape[1], entries.weights, 0)
     if layer.kind == "bag":
         slots = first_occurrence(placement.replicate(entries.ids), placement.replicate(entries.rows))
-        weights = sum_by_slot(weights, slots, len(slots))
+        weights = jax.ops.segment_sum(weights, slots, len(slots))
     return weights * weights
 
 
@@ -50,7 +50,9 @@ def _live_squares(layer: Lookup, entries: Entries, live: jax.Array, dtype: jnp.d
 def input_sums(layer: Lookup, taps: Taps, live: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     """The diagonal of `Σ aᵀa` over the live rows, and their number."""
     entries = layer.entries(taps)
-    counts = sum_by_slot(_live_squares(layer, entries, live, dtype), entries.ids, layer.folding.shape[1])
+    counts = jax.ops.segment_sum(
+        _live_squares(layer, entries, live, dtype), entries.ids, layer.folding.shape[1]
+    )
     return counts[None], live.sum(dtype=dtype)[None]
 
 

@@ -9,7 +9,6 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer import momentum
-from kfac_jax_port._rows import sum_by_slot
 from kfac_jax_port._rules.context import Context
 from kfac_jax_port._trees import Leaves, PyTree, named, only
 
@@ -63,5 +62,5 @@ def _decaying(plan: Plan, block: Block, name: str, context: Context) -> jax.Arra
     if not block.is_table or name in context.gradients.merged:
         return context.gradients.compacted(name, parameter)
     folding, ids = plan.layers[name][0].folding, context.gradients.looked_up[name].ids
-    touched = sum_by_slot(jnp.ones_like(ids), ids, folding.shape[1]) > 0
+    touched = jax.ops.segment_sum(jnp.ones_like(ids), ids, folding.shape[1]) > 0
     return folding.unfold(jnp.where(touched[:, None], folding.fold(parameter), 0), parameter.shape)

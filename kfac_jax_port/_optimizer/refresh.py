@@ -12,7 +12,7 @@ from kfac_jax_port._curvature.measure import measure
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._inversion import invert_all
 from kfac_jax_port._optimizer.state import State
-from kfac_jax_port._placement import auto_sharded
+from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.context import Norms, Options
 from kfac_jax_port._rules.damping import Damped
@@ -25,13 +25,22 @@ class Due(NamedTuple):
     inverses: jax.Array
 
 
+class _Carry(NamedTuple):
+    wanted: jax.Array
+    state: State
+    live: jax.Array
+    finite: jax.Array
+
+
+def whitened_norms(plan: Plan, stacks: Leaves, norms: Norms) -> Leaves:
+    """By stack, of each group's gradient."""
+    return factors.norms({s.name: s.whiten(stacks[s.name], norms.parts[s.name]) for s in plan.measured})
+
+
 def what_is_due(plan: Plan, state: State, norms: Norms, options: Options) -> Due:
     def any_stale(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> jax.Array:
-        found = [
-            histories[s.name].is_stale(s.whitened_norm(stacks[s.name], norms.parts), gap)
-            for s in plan.measured
-        ]
-        return jnp.concatenate(found).any()
+        found = whitened_norms(plan, stacks, norms).items()
+        return jnp.concatenate([histories[name].is_stale(norm, gap) for name, norm in found]).any()
 
     stale: Any = False
     if plan.measured and options.normalize:
@@ -53,12 +62,52 @@ def _longest_gap(steps: jax.Array, every: Any) -> jax.Array:
     return jnp.where(steps > 2 * every, every, 2 * every)
 
 
-def refresh_statistics(
-    plan: Plan, state: State, due: jax.Array, finite: jax.Array, options: Options
+def refresh(
+    plan: Plan, state: State, due: Due, finite: jax.Array, options: Options
 ) -> tuple[State, Leaves, jax.Array]:
-    """The state with this batch's statistics in, if they are due and finite; `Context.live`; and `finite`."""
+    """The state after whatever is due; `Context.live`; and whether the statistics are finite too.
 
-    def refresh(old: PyTree) -> tuple[PyTree, Leaves, jax.Array]:
+    An accelerator's host waits for the device at each conditional, so all of them are inside one loop, which
+    turns once or never. Unlike a conditional, that copies no state, and is still skipped under `vmap`.
+    """
+    if not plan.measured:
+        return state, {}, finite
+
+    def invert_and_tidy(state: State, due: jax.Array, options: Options) -> State:
+        state = _refresh_inverses(plan, state, due, options)
+        return state._replace(
+            stacks=state.stacks | {s.name: s.upkeep(state.stacks[s.name]) for s in plan.measured}
+        )
+
+    def turn(carry: _Carry) -> _Carry:
+        state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due.statistics, options)
+        specs = jax.tree.map(spec_of, state)
+        state = auto_sharded(invert_and_tidy, state, due.inverses & sound, options, specs=specs)
+        return _Carry(jnp.zeros_like(carry.wanted), state, live, sound)
+
+    wanted, live = due.statistics | due.inverses, live_ids(plan, None)
+    for stack in plan.measured:
+        wanted |= stack.needs_upkeep(state.stacks[stack.name])
+    own = state._replace(stacks={s.name: state.stacks[s.name] for s in plan.measured}, velocity=None)
+    _, own, joined, finite = jax.lax.while_loop(
+        lambda carry: carry.wanted, turn, _Carry(wanted & finite, own, _joined(live), finite)
+    )
+    live = dict(zip(live, jax.lax.split(joined, [0, *map(len, live.values())])[1:], strict=True))
+    state = state._replace(histories=own.histories, refused_inversions=own.refused_inversions)
+    return state._replace(stacks=state.stacks | own.stacks), live, finite
+
+
+def _joined(live: Leaves) -> jax.Array:
+    """Each array that enters the loop is a kernel's work, so the tables share one."""
+    return jnp.concatenate([jnp.zeros(0, bool), *live.values()])
+
+
+def _refresh_statistics(
+    plan: Plan, state: State, live: jax.Array, due: jax.Array, options: Options
+) -> tuple[State, jax.Array, jax.Array]:
+    """The state with this batch's statistics in, if they are due and finite; `live`; and whether they are."""
+
+    def measured(old: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
         seed = jnp.asarray(options.seed, jnp.uint32) * 0x10001 + state.steps.astype(jnp.uint32) * 0x3779B1
         statistics, outputs, noise = measure(plan, seed)
         new = {
@@ -67,12 +116,10 @@ def refresh_statistics(
         diagonals = [factors.diagonal(x).ravel() for x in jax.tree.leaves(new)]
         finite = jnp.isfinite(jnp.concatenate(diagonals)).all()  # a second moment is if its diagonal is
         averages = {name: _averaged(old[name], new[name], finite, options) for name in old}
-        return averages, live_ids(plan, outputs), finite
+        return averages, _joined(live_ids(plan, outputs)), finite
 
-    if not plan.measured:
-        return state, {}, finite
     old = {name: (state.stacks[name].statistics, history) for name, history in state.histories.items()}
-    new, live, sound = jax.lax.cond(due & finite, refresh, lambda x: (x, live_ids(plan, None), finite), old)
+    new, live, sound = jax.lax.cond(due, measured, lambda old: (old, live, jnp.bool(True)), old)
     stacks = state.stacks | {name: state.stacks[name]._replace(statistics=x) for name, (x, _) in new.items()}
     return state._replace(stacks=stacks, histories={name: x for name, (_, x) in new.items()}), live, sound
 
@@ -95,10 +142,10 @@ def _averaged(
     return averages, history._replace(refreshes=jnp.where(wanted, count + 1, history.refreshes), noise=noise)
 
 
-def refresh_inverses(plan: Plan, state: State, due: jax.Array, options: Options) -> State:
+def _refresh_inverses(plan: Plan, state: State, due: jax.Array, options: Options) -> State:
     """The state with new inverses, if they are due. A group whose inversion fails keeps its last ones."""
 
-    def refresh(old: dict[str, Damped]) -> tuple[dict[str, Damped], jax.Array]:
+    def inverted(old: dict[str, Damped]) -> tuple[dict[str, Damped], jax.Array]:
         statistics, refused = {name: state.stacks[name].statistics for name in old}, jnp.int32(0)
         new = {s.name: cast(s.damp(statistics[s.name], options), s.block.dtype) for s in plan.measured}
         sides, structure = jax.tree.flatten({name: (own.input, own.output) for name, own in new.items()})
@@ -107,10 +154,8 @@ def refresh_inverses(plan: Plan, state: State, due: jax.Array, options: Options)
             refused += jnp.sum(~good, dtype=jnp.int32)
         return new, refused
 
-    if not plan.measured:
-        return state
     old = {stack.name: state.stacks[stack.name].inverses for stack in plan.measured}
-    new, refused = jax.lax.cond(due, refresh, lambda old: (old, jnp.int32(0)), old)
+    new, refused = jax.lax.cond(due, inverted, lambda old: (old, jnp.int32(0)), old)
     stacks = state.stacks | {name: state.stacks[name]._replace(inverses=x) for name, x in new.items()}
     return state._replace(stacks=stacks, refused_inversions=state.refused_inversions + refused)
 

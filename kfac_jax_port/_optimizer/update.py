@@ -1,5 +1,8 @@
 """One step. docs/method.md has the same stages, with their formulas."""
 
+import collections
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -8,7 +11,7 @@ from kfac_jax_port._curvature.gains import gains
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
 from kfac_jax_port._optimizer.gradients import prepare_gradients
-from kfac_jax_port._optimizer.refresh import Due, refresh_inverses, refresh_statistics, what_is_due
+from kfac_jax_port._optimizer.refresh import refresh, what_is_due, whitened_norms
 from kfac_jax_port._optimizer.state import State, entries
 from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rows import RowSparse, is_row_sparse
@@ -22,7 +25,7 @@ def update(
     """The updates of the parameters that have a block, and the next state."""
     gradients, norms = prepare_gradients(plan, grads)
     due = what_is_due(plan, state, norms, options)
-    state, live, finite = refresh_statistics(plan, state, due.statistics, norms.finite, options)
+    state, live, finite = refresh(plan, state, due, norms.finite, options)
     starts = dict(zip(entries(state.starts), state.starts.values(), strict=True))
     context = Context(
         options, params, gradients, norms, live, finite, state.steps, state.histories, gains(plan), starts
@@ -30,9 +33,8 @@ def update(
     position = state.steps + state.skipped_steps  # in the rate's schedule
     descent = jax.tree.map(lambda x: x(position) if callable(x) else x, descent, is_leaf=callable)
 
-    def step(context: Context, state: State, due: Due, descent: Descent | NoDescent) -> tuple[Leaves, State]:
-        state = refresh_inverses(plan, state, due.inverses & context.finite, context.options)
-        clips, state = _track_norms(plan, state, due.statistics, context)
+    def step(context: Context, state: State, refreshed: jax.Array, descent: Any) -> tuple[Leaves, State]:
+        clips, state = _track_norms(plan, state, refreshed, context)
         averages, velocity = descent.average(plan, clips, state.velocity, context)
         directions, state = _precondition(plan, averages, state, context)
         updates, velocity = descent.apply(plan, directions, velocity, context)
@@ -40,20 +42,20 @@ def update(
 
     # `step` does not run the model, so the compiler may choose the shardings inside it.
     specs = {n: jax.P() if is_row_sparse(g) else spec_of(g) for n, g in gradients.leaves.items()}
-    return auto_sharded(step, context, state, due, descent, specs=(specs, jax.tree.map(spec_of, state)))
+    return auto_sharded(
+        step, context, state, due.statistics, descent, specs=(specs, jax.tree.map(spec_of, state))
+    )
 
 
 def _track_norms(plan: Plan, state: State, refreshed: jax.Array, context: Context) -> tuple[Leaves, State]:
     """By stack, what clipping multiplies each group's gradient by; and the state with the norms noted."""
     clips, histories = {}, {}
-    for stack in plan.measured:
-        history, norm = (
-            state.histories[stack.name],
-            stack.whitened_norm(state.stacks[stack.name], context.norms.parts),
+    for name, norm in whitened_norms(plan, state.stacks, context.norms).items():
+        history, norm = state.histories[name], jnp.where(context.finite, norm, 0)
+        clips[name], histories[name] = (
+            factors.ratio(history.clipped(norm), norm),
+            history.after(norm, refreshed),
         )
-        norm = jnp.where(context.finite, norm, 0)
-        clips[stack.name] = factors.ratio(history.clipped(norm), norm)
-        histories[stack.name] = history.after(norm, refreshed)
     return clips, state._replace(histories=histories)
 
 
@@ -61,10 +63,13 @@ def _precondition(plan: Plan, averages: Leaves, state: State, context: Context) 
     context = context._replace(
         gradients=context.gradients._replace(leaves=context.gradients.leaves | averages)
     )
-    directions, stacks = {}, {}
+    directions: Leaves = {}
+    stacks, by_rule = {}, collections.defaultdict(list)
     for stack in plan.stacks:
-        own, stacks[stack.name] = stack.apply(state.stacks[stack.name], context)
-        directions.update(own)
+        by_rule[type(stack)].append(stack)
+    for rule, own in by_rule.items():
+        for stack, (steps, after) in zip(own, rule.apply_all(own, state.stacks, context), strict=True):
+            directions, stacks[stack.name] = directions | steps, after
     return directions, state._replace(stacks=stacks)
 
 

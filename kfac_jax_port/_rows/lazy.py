@@ -8,7 +8,7 @@ import optax
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.merging import merge
+from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
 from kfac_jax_port._trees import Leaves, PyTree, named, only, path_name, path_parts, replace
 
@@ -99,7 +99,11 @@ def _init_on_host(init: optax.TransformInitFn, params: PyTree, placed: Leaves) -
 
 
 def _merged(gradient: RowSparse) -> RowSparse:
-    ids, rows, _ = placement.auto_sharded(merge, gradient)
+    def merge(values: Leaves) -> Leaves:
+        (pack,) = pack_sparse(values, {"table": jnp.zeros(0, jnp.int32)})
+        return pack.merged(values)
+
+    ids, rows = placement.auto_sharded(merge, {"table": gradient})["table"]
     return RowSparse(ids, rows, gradient.num_rows)
 
 

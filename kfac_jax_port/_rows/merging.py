@@ -1,19 +1,14 @@
-"""Merging repeated ids, at a cost that depends on their number alone.
+"""Finding repeated ids, at a cost that depends on their number alone.
 
-A CPU sorts slowly and scatters well, so it groups by hashing. An accelerator serializes a scatter to
-repeated ids, so it sorts.
+A CPU sorts slowly, so it hashes. Hashing takes a loop, for which an accelerator would wait, so that sorts.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.row_sparse import RowSparse
-
-_DIRECT = 16  # up to this many rows an id, a scratch entry for every row beats hashing
+_DIRECT = 16  # up to this many rows an id, a scratch entry for every row beats both
 
 
 def scramble(bits: jax.Array) -> jax.Array:
@@ -64,64 +59,6 @@ def first_occurrence(*keys: jax.Array, bound: int | None = None) -> jax.Array:
     n = len(keys[0])
     if n == 0:
         return keys[0]
-
-    def on_cpu(*keys: jax.Array) -> jax.Array:
-        if bound is not None and bound <= _DIRECT * n:
-            return _first_in_bucket(keys[0], bound + 1)
-        return _first_by_hashing(*keys)
-
-    return jax.lax.platform_dependent(*keys, cpu=on_cpu, default=_first_by_sorting)
-
-
-def _sum_by_sorting(values: jax.Array, slots: jax.Array, size: int) -> jax.Array:
-    positions = jnp.arange(len(slots), dtype=jnp.int32)
-    slots, order = jax.lax.sort((slots, positions), num_keys=1)
-    column = (-1, *[1] * (values.ndim - 1))
-
-    def double(level: jax.Array, sums: jax.Array) -> jax.Array:  # a prefix sum within each run
-        earlier = positions - (1 << level)
-        same = (earlier >= 0) & (slots[earlier] == slots)
-        return sums + jnp.where(same.reshape(column), sums[earlier], 0)
-
-    sums = jax.lax.fori_loop(0, (len(slots) - 1).bit_length(), double, values[order])
-    last = (slots != jnp.roll(slots, -1)) | (positions == len(slots) - 1)
-    targets = jnp.where(last & (slots < size), slots, size + positions)
-    zeros = jnp.zeros((size, *values.shape[1:]), values.dtype)
-    return zeros.at[targets].add(sums, mode="drop", unique_indices=True)
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def sum_by_slot(values: jax.Array, slots: jax.Array, size: int) -> jax.Array:
-    """`segment_sum`, in the form that suits the platform. Slots from `size` on are dropped."""
-    if len(slots) == 0:
-        return jnp.zeros((size, *values.shape[1:]), values.dtype)
-    return jax.lax.platform_dependent(
-        values,
-        slots,
-        cpu=lambda values, slots: jax.ops.segment_sum(values, slots, size),
-        default=lambda values, slots: _sum_by_sorting(values, slots, size),
-    )
-
-
-class Merged(NamedTuple):
-    ids: jax.Array  # distinct; `num_rows` in the unused slots
-    rows: jax.Array  # zero in the unused slots
-    slots: jax.Array  # where each of the other ids is in `ids`, or a slot that is unused or past the end
-
-
-def merge(value: RowSparse, others: jax.Array | None = None) -> Merged:
-    """Adds up the repeated rows of `value`, and finds the ids `others` among them.
-
-    Merging the result again leaves every row in its place.
-    """
-    ids, rows, num_rows = placement.replicate(value.ids), placement.replicate(value.rows), value.num_rows
-    others = ids[:0] if others is None else placement.replicate(others)
-    n = len(ids)
-    if num_rows <= n:
-        touched = sum_by_slot(jnp.ones_like(ids), ids, num_rows) > 0
-        distinct = jnp.where(touched, jnp.arange(num_rows, dtype=jnp.int32), num_rows)
-        return Merged(distinct, sum_by_slot(rows, ids, num_rows), others)
-    first = first_occurrence(jnp.concatenate([ids, others]), bound=num_rows)
-    slots = jnp.where(ids < num_rows, first[:n], n)
-    distinct = jnp.where(slots == jnp.arange(n), ids, num_rows)
-    return Merged(distinct, sum_by_slot(rows, slots, n), first[n:])
+    if bound is not None and bound <= _DIRECT * n:
+        return _first_in_bucket(keys[0], bound + 1)
+    return jax.lax.platform_dependent(*keys, cpu=_first_by_hashing, default=_first_by_sorting)

@@ -3,8 +3,8 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,13 @@ class Rule(abc.ABC, Generic[State]):
     def apply(self, state: State, context: Context) -> tuple[Leaves, State]:
         """The preconditioned gradients, in the form of `Gradients.compact`, and the next state."""
 
+    @classmethod
+    def apply_all(
+        cls, stacks: Sequence[Self], states: Leaves, context: Context
+    ) -> list[tuple[Leaves, State]]:
+        """`apply` for all stacks of this rule, which may share kernels. `states` is by stack."""
+        return [stack.apply(states[stack.name], context) for stack in stacks]
+
     def suits(self) -> bool:
         return self.block.kind in self.kinds
 
@@ -54,13 +61,9 @@ class Rule(abc.ABC, Generic[State]):
         """Whether a row without a gradient gets no step. If not, the gradient is made dense."""
         return self.block.is_table
 
-    def norms(self, gradients: Gradients) -> Leaves:
-        """Of the gradient's parts, as `(groups, parts)` by block or stack. They show whether it is finite."""
-        return {self.name: jnp.linalg.vector_norm(gradients.compact(self.name))[None, None]}
-
-    def group_norms(self, norms: Leaves) -> jax.Array:
-        """Of each group's whole gradient, from `norms`."""
-        return factors.norm(norms[self.name])
+    def norms(self, gradients: Gradients) -> jax.Array:
+        """Of the gradient's parts, as `(groups, parts)`. They show whether it is finite."""
+        return jnp.linalg.vector_norm(gradients.compact(self.name))[None, None]
 
     def scale(self, table_scale: Any, normalize: bool) -> Any:
         """How many times the learning rate the block steps."""
@@ -116,14 +119,22 @@ class MeasuredRule(Rule[State]):
     def stack_key(self) -> Hashable:
         return self.block.factor_shapes
 
-    def norms(self, gradients: Gradients) -> Leaves:
-        return {self.name: jnp.linalg.vector_norm(self.fold(gradients), axis=2)}
+    def norms(self, gradients: Gradients) -> jax.Array:
+        return jnp.linalg.vector_norm(self.fold(gradients), axis=2)
 
-    def whitened_norm(self, state: Any, norms: Leaves) -> jax.Array:
-        """Of each group's gradient. An input counts for more if the factor has seen little of it."""
+    def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
+        """The `norms` of the parts, where an input counts for more if the factor has seen little of it."""
         if state.inverses.input is None:
-            return self.group_norms(norms)
-        return factors.norm(norms[self.name] * jnp.sqrt(factors.diagonal(state.inverses.input)))
+            return norms
+        return norms * jnp.sqrt(factors.diagonal(state.inverses.input))
+
+    def needs_upkeep(self, state: State) -> Any:
+        """Whether `upkeep` has work to do."""
+        return False
+
+    def upkeep(self, state: State) -> State:
+        """Rare work that changes no result. It runs with each refresh, where it adds no loop to a step."""
+        return state
 
     def zeros(self, shape: tuple[int, ...] = ()) -> jax.Array:
         """Zeros of `shape` for each group."""

@@ -7,7 +7,7 @@ import jax
 
 from kfac_jax_port._blocks import Block
 from kfac_jax_port._checks import check_flag, check_range
-from kfac_jax_port._rows import Merged, densified, take_rows
+from kfac_jax_port._rows import Merged, Pack, densified, take_rows
 from kfac_jax_port._rules.history import History
 from kfac_jax_port._trees import Leaves
 
@@ -44,7 +44,8 @@ class BatchIds(NamedTuple):
 
 class Gradients(NamedTuple):
     leaves: Leaves
-    merged: dict[str, Merged]  # the row-sparse ones, with their repeated ids added up
+    packs: dict[str, list[Pack]]  # by stack: the row-sparse ones, with their repeated ids added up
+    merged: dict[str, Merged]  # the same, by table
     looked_up: dict[str, BatchIds]  # by table
 
     def dense(self, block: Block) -> Leaves:
@@ -60,7 +61,8 @@ class Gradients(NamedTuple):
 
 
 class Norms(NamedTuple):
-    parts: Leaves  # from `Rule.norms`
+    parts: Leaves  # by stack, from `Rule.norms`
+    wholes: Leaves  # and of each group's whole gradient
     largest: Leaves  # by fallback: the greatest RMS of a gradient that shares a term of the loss with it
     finite: jax.Array
 

@@ -41,11 +41,11 @@ class Elementwise(MeasuredRule[ElementwiseState]):
     def scale(self, table_scale: Any, normalize: bool) -> Any:
         return settings.VECTOR_SCALE
 
-    def norms(self, gradients: Gradients) -> Leaves:
-        return {self.name: abs(self.fold(gradients)[:, 0])}
+    def norms(self, gradients: Gradients) -> jax.Array:
+        return abs(self.fold(gradients)[:, 0])
 
-    def whitened_norm(self, state: ElementwiseState, norms: Leaves) -> jax.Array:
-        return factors.norm(norms[self.name] * jax.lax.rsqrt(_multipliers(state.statistics)[0]))
+    def whiten(self, state: ElementwiseState, norms: jax.Array) -> jax.Array:
+        return norms * jax.lax.rsqrt(_multipliers(state.statistics)[0])
 
     def apply(self, state: ElementwiseState, context: Context) -> tuple[Leaves, ElementwiseState]:
         matrix, (squares, mean) = self.fold(context.gradients), _multipliers(state.statistics)

@@ -10,7 +10,7 @@ from kfac_jax_port._rules import settings
 
 
 class History(NamedTuple):
-    """One number for each group of a stack. Norms are `MeasuredRule.whitened_norm`, and 0 until known."""
+    """One number for each group of a stack. Norms are those of `MeasuredRule.whiten`, and 0 until known."""
 
     refreshes: jax.Array  # that are in the statistics' average
     age: jax.Array  # steps with a gradient, since a refresh last fell on one

@@ -1,6 +1,7 @@
 """Dense layers, convolutions and experts by default: `A⁻¹ M G⁻¹`, orthogonalized in the whitened space."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ from kfac_jax_port._rules.sizing import sized, unseen_share
 
 _QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, by Keller Jordan and others
 _TURNS = 2
+_SMALL_SIDE, _SMALL_STACK = 257, 8
+
+_Operands = tuple[jax.Array, jax.Array, jax.Array]
+
+
+class Polar(NamedTuple):
+    step: jax.Array  # U
+    change: jax.Array  # tr(UᵀAU), for the damped A
+    length: jax.Array  # tr(UᵀU)
 
 
 class Orthogonal(Kronecker):
@@ -21,22 +31,52 @@ class Orthogonal(Kronecker):
     def relative_damping(self) -> tuple[Any, Any]:
         return settings.ORTHOGONAL_INPUT_DAMPING, settings.ORTHOGONAL_OUTPUT_DAMPING
 
-    def norms(self, gradients: Gradients) -> Leaves:
-        return {self.name: factors.norm(self.fold(gradients))}
+    def norms(self, gradients: Gradients) -> jax.Array:
+        return factors.norm(self.fold(gradients))
 
     def apply(self, state: KroneckerState, context: Context) -> tuple[Leaves, KroneckerState]:
-        inverses: Any = state.inverses
-        step, damped_change = orthogonalize(self.fold(context.gradients), inverses.input, inverses.output)
-        length = factors.inner(step, step)
-        change = jnp.maximum(damped_change - inverses.shift * length, 1e-6 * inverses.shift * length)
+        return self._sized(orthogonalize(*self._operands(state, context)), state, context)
+
+    @classmethod
+    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Leaves, Any]]:
+        """On an accelerator small layers are padded to one shape: their time is that of their launches."""
+        small = [stack for stack in stacks if stack._is_small and stack.block.dtype == stacks[0].block.dtype]
+        if len(small) < 2:
+            return super().apply_all(stacks, states, context)
+        operands = [stack._operands(states[stack.name], context) for stack in small]
+        found = jax.lax.platform_dependent(operands, cpu=_one_by_one, default=_together)
+        done = {s: s._sized(polar, states[s.name], context) for s, polar in zip(small, found, strict=True)}
+        return [done.get(stack) or stack.apply(states[stack.name], context) for stack in stacks]
+
+    @property
+    def _is_small(self) -> bool:
+        full = self.block.input_full and self.block.output_full
+        return full and max(self.block.shape[1:]) <= _SMALL_SIDE and self.spans[-1][1].stop <= _SMALL_STACK
+
+    def _operands(self, state: Any, context: Context) -> _Operands:
+        return self.fold(context.gradients), state.inverses.input, state.inverses.output
+
+    def _sized(self, polar: Polar, state: KroneckerState, context: Context) -> tuple[Leaves, KroneckerState]:
+        (step, damped_change, length), shift = polar, state.inverses.shift
+        change = jnp.maximum(damped_change - shift * length, 1e-6 * shift * length)
         change += unseen_share(self.block, state.statistics.rows, context) * length
-        return self.unfold(sized(self.block, step, change, inverses, context), context), state
+        return self.unfold(sized(self.block, step, change, state.inverses, context), context), state
 
 
-def orthogonalize(
-    matrix: jax.Array, input_inverse: jax.Array, output_inverse: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A multiple of `U = A^-½ polar(A^-½ M G^-½) G^-½`, with `polar` roughly; and its `tr(UᵀAU)`.
+def _one_by_one(operands: list[_Operands]) -> list[Polar]:
+    return [orthogonalize(*own) for own in operands]
+
+
+def _together(operands: list[_Operands]) -> list[Polar]:
+    """Zeros around a matrix add no singular value, so they leave its result as it was."""
+    step, *sums = orthogonalize(*map(factors.joined, zip(*operands, strict=True)))
+    shapes = [matrix.shape for matrix, _, _ in operands]
+    parts = factors.cut(step, shapes), *(factors.cut(x, [shape[:1] for shape in shapes]) for x in sums)
+    return list(map(Polar, *parts))
+
+
+def orthogonalize(matrix: jax.Array, input_inverse: jax.Array, output_inverse: jax.Array) -> Polar:
+    """A multiple of `U = A^-½ polar(A^-½ M G^-½) G^-½`, with `polar` roughly.
 
     That is `A⁻¹ M G⁻¹` times the inverse root of its product with `Mᵀ`, so neither factor needs a root.
     """
@@ -50,7 +90,7 @@ def orthogonalize(
     elif 1 < inputs < outputs:
         root = _inverse_root(factors.product(step, matrix.mT))
         step, half = factors.product(root, step), factors.product(root.mT, half)
-    return step, factors.inner(step, half)  # `half` is still A·step
+    return Polar(step, factors.inner(step, half), factors.inner(step, step))  # `half` is still A·step
 
 
 def _inverse_root(gram: jax.Array) -> jax.Array:

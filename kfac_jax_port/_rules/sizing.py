@@ -41,7 +41,7 @@ def sized(block: Block, step: jax.Array, change: jax.Array, inverses: Damped, co
         return step / inverses.input_mean[:, None, None] / inverses.output_mean[:, None, None]
     _, inputs, outputs = block.shape
     unit = jax.lax.rsqrt(inverses.input_mean)
-    relative = factors.norm(context.norms.parts[block.name]) * unit * jax.lax.rsqrt(inverses.output_mean)
+    relative = context.norms.wholes[block.name] * unit * jax.lax.rsqrt(inverses.output_mean)
     bound = jnp.sqrt(context.histories[block.name].noise) * math.sqrt(inputs * outputs)
     scale = fade_out_noise(relative, bound) * inverse_root(change / outputs) * unit
     return step * scale[:, None, None]

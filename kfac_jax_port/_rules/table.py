@@ -1,6 +1,5 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
-import collections
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -11,15 +10,14 @@ import numpy as np
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._blocks import Activations, Block, Outputs, table
-from kfac_jax_port._rows import sum_by_slot, take_rows, write_rows
+from kfac_jax_port._blocks import Activations, Outputs, table
+from kfac_jax_port._rows import Pack, pack_dense, take_rows, write_rows
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options
 from kfac_jax_port._rules.damping import Damped, damp_output
 from kfac_jax_port._rules.sizing import fade_out_noise, inverse_root
 
 _LARGEST_UNIT = 2.0**60  # reached every 4,100 steps, far from float32's end at 2**128
-_SHORT = 8192  # gradients of up to this many rows are padded to one length and scaled together
 
 
 class TableMoments(NamedTuple):
@@ -37,13 +35,12 @@ class TableState(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """One number for each row of a table's gradient."""
+    """One number for each slot of a pack, as `(tiles, tile)`."""
 
     batch: jax.Array  # lookups in this batch
     total: jax.Array  # in all batches, decayed
     average: jax.Array  # in a batch
-    gradient: jax.Array  # the squared norm of ∇
-    step: jax.Array  # and of ∇ G⁻¹
+    step: jax.Array  # the squared norm of ∇ G⁻¹
 
     @property
     def recent(self) -> jax.Array:
@@ -90,35 +87,58 @@ class Table(MeasuredRule[TableState]):
         input_mean = jnp.where(input_mean == 0, 1, input_mean)
         return damp_output(statistics.output, input_mean, options, settings.OUTPUT_DAMPING)
 
-    def norms(self, gradients: Gradients) -> Leaves:
-        return {b.name: jnp.linalg.vector_norm(_matrix(b, gradients), axis=1)[None] for b in self.blocks}
+    def needs_upkeep(self, state: TableState) -> jax.Array:
+        return state.unit > _LARGEST_UNIT
 
-    def group_norms(self, norms: Leaves) -> jax.Array:
-        return jnp.concatenate([jnp.linalg.vector_norm(norms[block.name], axis=1) for block in self.blocks])
+    def upkeep(self, state: TableState) -> TableState:
+        # A loop of one turn or none updates its buffers in place, where a cond may copy them.
+        counts, unit = jax.lax.while_loop(
+            lambda carry: carry[1] > _LARGEST_UNIT,
+            lambda carry: jax.tree.map(lambda value: value / _LARGEST_UNIT, carry),
+            (state.counts, state.unit),
+        )
+        return state._replace(counts=counts, unit=unit)
+
+    def _packs(self, gradients: Gradients) -> list[Pack]:
+        dense = {b.name: b.fold(gradients.leaves)[0] for b in self.blocks if b.name not in gradients.merged}
+        wanted = {name: gradients.looked_up[name].ids for name in dense}
+        return gradients.packs[self.name] + pack_dense(dense, wanted)
+
+    def _places(self, pack: Pack) -> np.ndarray:
+        """Of the pack's tables in the stack."""
+        return np.array([*map([block.name for block in self.blocks].index, pack.names)], np.int32)
+
+    def norms(self, gradients: Gradients) -> jax.Array:
+        packs = self._packs(gradients)
+        squares = jnp.concatenate([pack.tiling.totals(_squares(pack, pack.rows)) for pack in packs])
+        return jnp.sqrt(_pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
 
     def apply(self, state: TableState, context: Context) -> tuple[Leaves, TableState]:
-        state = _decayed(state, context.finite)
-        counts, halves, rows, alike = {}, [], [], collections.defaultdict(list)
-        for index, (block, span) in enumerate(self.spans):
-            half = factors.right(_matrix(block, context.gradients)[None], state.inverses.output[span])[0]
-            counts[block.name], *lookups = _count(block, state, context)
-            halves.append(half)
-            squares = context.norms.parts[block.name][0] ** 2, factors.inner(half, half)
-            rows.append(_Rows._make([*lookups, *squares]))
-            alike[max(len(half), _SHORT)].append(index)
+        state = state._replace(unit=jnp.where(context.finite, state.unit / settings.COUNT_DECAY, state.unit))
         steps: Leaves = {}
-        for indices in alike.values():
-            padded = jax.tree.map(_padded, *(rows[index] for index in indices))
-            for index, scale in zip(indices, self._row_scales(indices, padded, state, context), strict=True):
-                block, step = self.blocks[index], halves[index] * scale[: len(halves[index]), None]
+        for pack in self._packs(context.gradients):
+            tiling, places = pack.tiling, self._places(pack)
+            inverses = _pick(state.inverses.output, places[tiling.owners])
+            half = factors.right(tiling.tiled(pack.rows), inverses).reshape(pack.rows.shape)
+            state, *lookups = _count(pack, state, context)
+            scales = self._row_scales(pack, _Rows._make([*lookups, _squares(pack, half)]), state, context)
+            for place, step in zip(places, tiling.split(half * scales.reshape(-1, 1)), strict=True):
+                block = self.blocks[place]
                 merged = context.gradients.merged.get(block.name)
                 steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
-        return steps, state._replace(counts=counts)
+        return steps, state
 
-    def _row_scales(self, indices: list[int], rows: _Rows, state: TableState, context: Context) -> jax.Array:
-        """What each row of `∇ G⁻¹` is multiplied by, as `(tables, rows)`, for these of the stack's tables."""
-        options, own = context.options, np.array(indices)
-        moments, inverses = jax.tree.map(lambda x: x[own, None] if x.ndim == 1 else x, state[:2])
+    def _row_scales(self, pack: Pack, rows: _Rows, state: TableState, context: Context) -> jax.Array:
+        """What each row of `∇ G⁻¹` is multiplied by. A table's own numbers are spread over its tiles."""
+        options, tiling, places = context.options, pack.tiling, self._places(pack)[pack.tiling.owners]
+
+        def of_table(values: jax.Array) -> jax.Array:
+            return _pick(values, places)[:, None] if values.ndim == 1 else values
+
+        def total(values: jax.Array) -> jax.Array:
+            return _pick(tiling.totals(values), tiling.owners)[:, None]
+
+        moments, inverses = jax.tree.map(of_table, state[:2])
         # What one lookup adds to a count: 1, or in a bag the mean squared weight.
         one = jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1)
         count = jnp.where(options.damping > 0, rows.recent, rows.average)
@@ -132,13 +152,14 @@ class Table(MeasuredRule[TableState]):
         squares = rows.step * (scales * scales)
         # A gradient from another batch may share no row with this one. Then its rows weigh alike.
         weights = weights + 1e-9 * (squares > 0)
-        total, weighted, norm = jnp.stack([weights, weights * squares, rows.gradient]).sum(2, keepdims=True)
-        cap = cap**2 * factors.ratio(weighted, total)
-        change = factors.ratio(jnp.sum(weights * jnp.minimum(squares, cap), 1, keepdims=True), total)
+        all_weights = total(weights)
+        cap = cap**2 * factors.ratio(total(weights * squares), all_weights)
+        change = factors.ratio(total(weights * jnp.minimum(squares, cap)), all_weights)
         change *= jnp.where(moments.total > 0, factors.ratio(moments.total, moments.rows), 1)  # tr(A)
-        sizes = np.array([[math.prod(self.blocks[index].shape)] for index in indices], np.float32)
-        bound = jnp.sqrt(context.histories[self.name].noise[own, None] * sizes)
-        size = fade_out_noise(jnp.sqrt(norm / inverses.input_mean / inverses.output_mean), bound)
+        sizes = np.array([math.prod(block.shape) for block in self.blocks], np.float32)
+        bound = of_table(jnp.sqrt(context.histories[self.name].noise * sizes))
+        unit = jax.lax.rsqrt(inverses.input_mean) * jax.lax.rsqrt(inverses.output_mean)
+        size = fade_out_noise(of_table(context.norms.wholes[self.name]) * unit, bound)
         size *= inverse_root(change / self.block.shape[2])
         return scales * size * reach * jnp.where(squares > cap, jnp.sqrt(factors.ratio(cap, squares)), 1)
 
@@ -163,41 +184,37 @@ class EvenTable(Table):
         return _Shares(jnp.sqrt(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
 
 
-def _matrix(block: Block, gradients: Gradients) -> jax.Array:
-    """A table's gradient as a matrix: of its distinct rows if it is row-sparse, else of all."""
-    if merged := gradients.merged.get(block.name):
-        return merged.rows.reshape(len(merged.ids), block.shape[2])
-    return block.fold(gradients.leaves)[0]
+def _pick(values: jax.Array, places: np.ndarray) -> jax.Array:
+    if np.array_equal(places, np.arange(len(values))):
+        return values
+    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _padded(*vectors: jax.Array) -> jax.Array:
-    length = max(map(len, vectors))
-    return jnp.stack([jnp.pad(vector, (0, length - len(vector))) for vector in vectors])
+def _squares(pack: Pack, rows: jax.Array) -> jax.Array:
+    return pack.tiling.tiled(factors.inner(rows, rows))
 
 
-def _decayed(state: TableState, finite: jax.Array) -> TableState:
-    # A loop of one turn or none updates its buffers in place, where a cond may copy them.
-    counts, unit = jax.lax.while_loop(
-        lambda carry: carry[1] > _LARGEST_UNIT,
-        lambda carry: jax.tree.map(lambda value: value / _LARGEST_UNIT, carry),
-        (state.counts, jnp.where(finite, state.unit / settings.COUNT_DECAY, state.unit)),
+def _count(
+    pack: Pack, state: TableState, context: Context
+) -> tuple[TableState, jax.Array, jax.Array, jax.Array]:
+    """The state with this batch's lookups in the counts; then the first three fields of `_Rows`."""
+    tiling, counts, unit, own = pack.tiling, dict(state.counts), state.unit, []
+    live = jnp.concatenate([context.live[name] for name in pack.names])
+    shares = jnp.concatenate([context.gradients.looked_up[name].counts for name in pack.names])
+    batch = jax.ops.segment_sum(
+        jnp.where(live, shares, 0).astype(pack.rows.dtype), pack.found, len(pack.rows)
     )
-    return state._replace(counts=counts, unit=unit)
-
-
-def _count(block: Block, state: TableState, context: Context) -> tuple[jax.Array, ...]:
-    """The counts with this batch's added; then the first three fields of `_Rows`."""
-    looked_up, merged = context.gradients.looked_up[block.name], context.gradients.merged.get(block.name)
-    counts, unit, norms = state.counts[block.name], state.unit, context.norms.parts[block.name][0]
-    shares = jnp.where(context.live[block.name], looked_up.counts, 0).astype(block.dtype)
-    batch = sum_by_slot(shares, merged.slots if merged else looked_up.ids, len(norms))
-    batch = jnp.where(context.finite & (norms > 0), batch, 0)  # a row with no gradient is padding
-    if merged and len(norms) < block.shape[1]:
-        # Writing first makes the read depend on the write, so XLA need not copy the counts.
-        counts = write_rows(counts, merged.ids, batch * unit, add=True)
-        own = placement.replicate(take_rows(counts, merged.ids))
-    else:
-        own = counts = counts + batch * unit
-    total, decay = own / unit, settings.COUNT_DECAY
+    # A row with no gradient is padding.
+    batch = jnp.where(context.finite & (_squares(pack, pack.rows).ravel() > 0), batch, 0)
+    for name, added in zip(pack.names, tiling.split(batch * unit), strict=True):
+        if len(added) < len(counts[name]):
+            # Writing first makes the read depend on the write, so XLA need not copy the counts.
+            ids = context.gradients.merged[name].ids
+            counts[name] = write_rows(counts[name], ids, added, add=True)
+            own.append(placement.replicate(take_rows(counts[name], ids)))
+        else:
+            counts[name] += added
+            own.append(counts[name])
+    total, decay = tiling.tiled(tiling.join(own)) / unit, settings.COUNT_DECAY
     all_steps = -jnp.expm1((context.steps + 1) * math.log(decay)) / (1 - decay)  # 1 + decay + decay² + …
-    return counts, batch, total, total / all_steps.astype(total.dtype)
+    return state._replace(counts=counts), tiling.tiled(batch), total, total / all_steps.astype(total.dtype)

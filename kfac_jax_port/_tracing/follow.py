@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from kfac_jax_port._tracing import linear, lookups
+from kfac_jax_port._tracing.convolution import convolution
 from kfac_jax_port._tracing.evaluate import LOOKUPS
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
@@ -116,7 +117,7 @@ class _Follower:
         elif step.name in LOOKUPS and side == 0:
             self._add((lookups.bag if step.name == pool_p.name else lookups.gather)(step, view), view, output)
         elif step.name in ("dot_general", "conv_general_dilated"):
-            layer = (linear.dense if step.name == "dot_general" else linear.convolution)(step, side, view)
+            layer = (linear.dense if step.name == "dot_general" else convolution)(step, side, view)
             self._add(layer, view, output)
             if isinstance(layer, Linear):
                 self.products[output].append((linear.product_view(layer), layer))

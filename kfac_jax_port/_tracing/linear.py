@@ -1,6 +1,5 @@
-"""Reading a product, a convolution or a sum with a parameter as a linear layer."""
+"""Reading a product or a sum with a parameter as a linear layer."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +24,11 @@ def over_loops(fn: Callable[..., Any], value: Value, out_axes: int = 0) -> Calla
     return fn
 
 
-def _rows(sizes: Sequence[int]) -> list[Axis]:
+def row_axes(sizes: Sequence[int]) -> list[Axis]:
     return [(Run(size),) for size in sizes]
 
 
-def _kernel(
+def kernel_layer(
     kind: Any, view: View, step: Step, operand: Value, prepare: Callable[[jax.Array], jax.Array],
     before: Arrangement, after: Arrangement,
 ) -> Linear:  # fmt: skip
@@ -65,48 +64,11 @@ def dense(step: Step, side: int, view: View) -> Linear | str:
         return Arrangement(tuple(a for a, _ in parts), tuple(s for _, s in parts), view.loops, groups)
 
     shared = part(batch[side], keep_rows=True)
-    row_axes = [(axis, 0) for axis in _rows([operand.shape[i] for i in rows])]
-    before = arrange(shared + row_axes + part(contracting[side]))
-    after = arrange(shared + (row_axes + part(free) if side else part(free) + row_axes))
+    own_rows = [(axis, 0) for axis in row_axes([operand.shape[i] for i in rows])]
+    before = arrange(shared + own_rows + part(contracting[side]))
+    after = arrange(shared + (own_rows + part(free) if side else part(free) + own_rows))
     order = (*batch[1 - side], *rows, *contracting[1 - side])
-    return _kernel("dense", view, step, operand, lambda x: x.transpose(order), before, after)
-
-
-def convolution(step: Step, side: int, view: View) -> Linear | str:
-    """The use of `view` as the kernel of a convolution, whose inputs are the patches under it."""
-    params, operand, result = step.params, step.inputs[0], step.outputs[0]
-    if side == 0 or params["batch_group_count"] > 1:
-        return "it is convolved, but not as the kernel of a layer"
-    if view.shape != step.inputs[1].shape or repeats(*view.axes):
-        return "it is only a part of a convolution's kernel"
-    input_spec, kernel_spec, output_spec = params["dimension_numbers"]
-    outputs, channels, *window = (tuple(moving(view.axes[i])) for i in kernel_spec)
-    count = params["feature_group_count"]
-    split = regroup(outputs, (count, view.shape[kernel_spec[0]] // count)) if count > 1 else ((), outputs)
-    if split is None:
-        return "its channels do not divide into the convolution's groups"
-    groups = tuple(moving(split[0], *view.loops, view.fixed))
-    batch, _, *positions = _rows([result.shape[i] for i in output_spec])
-    order = [output_spec.index(i) for i in range(len(output_spec))]
-    output_axes = [batch, split[0] + split[1], *positions]
-    after = Arrangement(tuple(output_axes[i] for i in order), (0,) * len(order), view.loops, groups)
-    # Rows must come in the order that the output has them.
-    row_order = [i for i in order if i != 1]
-    input_axes = (*(output_axes[i] for i in row_order), sum(window, ()), split[0] + channels)
-    before = Arrangement(input_axes, (0,) * len(input_axes), view.loops, groups)
-
-    def patches(image: jax.Array) -> jax.Array:
-        edges = zip(params["padding"], params["lhs_dilation"], strict=True)
-        padding = [(0, 0, 0)] * 2 + [(*pad, gap - 1) for pad, gap in edges]
-        image = jax.lax.pad(image.transpose(input_spec), jnp.zeros((), image.dtype), padding)
-        shifts, gaps, strides = [], params["rhs_dilation"], params["window_strides"]
-        for offset in itertools.product(*(range(view.shape[i]) for i in kernel_spec[2:])):
-            spans = zip(offset, gaps, strides, output_spec[2:], strict=True)
-            box = [slice(k * gap, k * gap + (result.shape[i] - 1) * by + 1, by) for k, gap, by, i in spans]
-            shifts.append(image[(..., *box)].transpose(*row_order, 1))
-        return jnp.stack(shifts, axis=-2)
-
-    return _kernel("convolution", view, step, operand, patches, before, after)
+    return kernel_layer("dense", view, step, operand, lambda x: x.transpose(order), before, after)
 
 
 def spread(view: View, value: Value, result: Value) -> View:

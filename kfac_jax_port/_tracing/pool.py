@@ -48,7 +48,15 @@ class Pooling:
             return self._finish(reduce(terms, bags[0], self.num_bags))
         return self._finish(terms.max(1) if self.maximum else terms.sum(1))
 
-    def fused(self, table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array) -> jax.Array:
+    def forward(self, *operands: jax.Array) -> jax.Array:
+        """An accelerator's compiler makes one kernel of the lookup and the pooling. A CPU's does not."""
+
+        def at_once(table: jax.Array, ids: jax.Array, *rest: jax.Array) -> jax.Array:
+            return self.combine(take_rows(table, ids), *rest)
+
+        return jax.lax.platform_dependent(*operands, cpu=self._in_turns, default=at_once)
+
+    def _in_turns(self, table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array) -> jax.Array:
         """Looks up and pools a few entries at a time: one position of every bag, or a ragged chunk."""
 
         def absorb(pooled: jax.Array, entries: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
@@ -87,7 +95,7 @@ def _spec(ids: Any) -> jax.sharding.PartitionSpec:
 
 
 def _forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
-    return placement.auto_sharded(pooling.fused, table, ids, *rest, specs=_spec(jax.typeof(ids)))
+    return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=_spec(jax.typeof(ids)))
 
 
 def _abstract(table: Any, ids: Any, weights: Any, *_: Any, pooling: Pooling) -> Any:

@@ -22,6 +22,14 @@ class Opaque:
     reason: str
 
 
+class Chunks(NamedTuple):
+    """A layer's inputs a part at a time."""
+
+    total: int
+    # From the mask of live rows, `(groups, rows)`, and a chunk's number to its inputs and their mask.
+    read: Callable[[Taps, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
 @dataclasses.dataclass(eq=False)
 class Linear:
     """A layer `y = aW`. A bias has no input, and neither has a scale, whose input is in its gradient."""
@@ -36,6 +44,7 @@ class Linear:
     arrangement: Arrangement
     bias: "Linear | None" = None  # the bias that is added to this layer's output and nothing else
     standardized: bool = False  # a scale that meets 1/σ here, and so multiplies values of unit size later
+    chunks: Chunks | None = None  # if `inputs` would take much more memory than the layer does
 
 
 class Entries(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from .._inversion import by_blocks
+from .._inversion import inverse_of
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._problem import TILE, Side
@@ -79,7 +79,7 @@ def _conjugate_gradient(side: Side, gram: jax.Array, steps: int) -> Solver:
     trace = mean_weight * gram_trace
     # The floor bounds P's condition number, as the recurrence for `P · direction` needs a good inverse.
     shift = jnp.maximum(side.ridge.mean().astype(gram.dtype), _least_ridge(trace) + 1e-3 * trace / len(gram))
-    inverse = by_blocks((mean_weight * gram + shift * identity)[None])[0]
+    inverse = inverse_of((mean_weight * gram + shift * identity)[None])[0]
     share = _ratio(unobserved, mean_weight)  # w₀ G = share · (P − shift · I)
 
     def solve(chunk: Chunk, old: jax.Array) -> jax.Array:

@@ -1,0 +1,137 @@
+"""The kernels that a step launches on an NVIDIA H100, counted without one.
+
+XLA's GPU compiler is given a description of the card. Nothing runs, so these are counts and not times.
+The compiler, about 570 MB, is the `launches` extra.
+"""
+
+import argparse
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.sparse
+from jax.experimental import topologies
+from jax.experimental.sparse import BCOO
+
+import kfac_jax_port as kj
+from benchmarks import hlo, models
+from benchmarks.suite import report
+from benchmarks.timing import training_step
+
+_DEVICE = {
+    "clock_rate_ghz": 1.98,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "device_memory_size": 84_929_347_584,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 50 << 20,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "registers_per_block_limit": 1 << 16,
+    "registers_per_core_limit": 1 << 16,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+_H100 = (
+    f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in _DEVICE.items())} }} "
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+    "runtime_version { major: 12 minor: 9 } dnn_version_info { major: 9 minor: 8 }"
+)
+MODELS: dict[str, Callable[[], models.Model]] = {
+    "flights": lambda: models.of_task("flights-1024"),
+    "26 tables and a bag": lambda: models.many_tables(26, [16], bag=20),
+    "transformer, 2 layers": lambda: models.transformer(2),
+}
+
+
+def load_compiler() -> None:
+    """Call it before JAX computes anything."""
+    if not importlib.util.find_spec("jax_cuda12_plugin"):
+        sys.exit('The GPU compiler is not installed. Run `pip install -e ".[benchmarks,launches]"`.')
+    nvcc: Any = importlib.util.find_spec("nvidia.cuda_nvcc")
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # CUDA's other libraries are for running
+    os.environ["XLA_FLAGS"] = (  # tuning a product would need the card
+        f"--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
+        f"--xla_gpu_cuda_data_dir={nvcc.submodule_search_locations[0]}"
+    )
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()
+
+
+def compiled(jitted: Any, *args: Any) -> str:
+    """The program that an H100 would run, as text."""
+    card = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=_H100).devices
+    there = jax.NamedSharding(jax.sharding.Mesh(card, ("card",)), jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
+    return jitted.lower(*shapes).compile().as_text()
+
+
+def compiled_step(model: models.Model, optimizer: str, sparse: bool) -> str:
+    tx = kj.kfac(0.03, model.loss_fn, model.batch) if optimizer == "K-FAC" else optax.adam(1e-3)
+    params = jax.eval_shape(model.init)
+    step = training_step(tx, model.loss_fn, sparse)
+    return compiled(step, params, jax.eval_shape(tx.init, params), model.batch)
+
+
+def _steps() -> str:
+    lines = []
+    for name, build in MODELS.items():
+        print(f"Compiling {name}", flush=True)
+        model = build()
+        adam = hlo.launches(compiled_step(model, "Adam", sparse=False))
+        for form in ("dense", "row-sparse"):
+            ours = hlo.launches(compiled_step(model, "K-FAC", sparse=form != "dense"))
+            counts = adam.kernels, ours.kernels, f"{ours.kernels / adam.kernels:.1f}", ours.waits + ours.loops
+            lines.append([name, form, *map(str, counts)])
+    header = ["model", "K-FAC's gradients", "Adam", "K-FAC", "K-FAC / Adam", "loops and conditionals"]
+    return report.table(header, lines)
+
+
+def _calls() -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
+    table, starts = jnp.zeros((100_000, 64)), jnp.zeros(1024, jnp.int32)
+    for length in (20, 500):
+        ids = jnp.zeros((1024, length), jnp.int32)
+        yield f"`embedding_bag`, padded to {length}", kj.embedding_bag, (table, ids)
+        ragged = lambda table, ids, starts: kj.embedding_bag(table, ids, offsets=starts)  # noqa: E731
+        yield f"`embedding_bag`, ragged, {length} a bag", ragged, (table, ids.ravel(), starts)
+    matrix = scipy.sparse.random_array((20_000, 10_000), density=0.005, dtype=np.float32, rng=0)
+    entries = BCOO.from_scipy_sparse(matrix)
+    for function in (kj.sparse.reduce_sum, kj.sparse.reduce_max, kj.sparse.softmax):
+        yield f"`sparse.{function.__name__}`", functools.partial(function, axis=1), (entries,)
+    problem = kj.wals.problem(matrix, chunk_size=2**18)
+    factors = kj.wals.Factors(jnp.zeros((20_000, 64)), jnp.zeros((10_000, 64)))
+    for solver, steps in (("conjugate gradients", 2), ("exact", None)):
+        half_sweep = functools.partial(kj.wals.update_rows, cg_steps=steps)
+        yield f"`wals.update_rows`, {solver}", half_sweep, (factors, problem)
+
+
+def _functions() -> str:
+    lines = []
+    for name, function, args in _calls():
+        text = compiled(jax.jit(function), *args)
+        once, each = hlo.launches(text), hlo.launches(text, turns=1)
+        lines.append([name, str(once.kernels), str(each.kernels - once.kernels or "")])
+    return report.table(["function", "kernels", "and for each chunk"], lines)
+
+
+def main() -> None:
+    argparse.ArgumentParser("python -m benchmarks.launches", description=__doc__).parse_args()
+    load_compiler()
+    print(f"\n{_steps()}\n\n{_functions()}\n\nCompiled for an H100 by JAX {jax.__version__}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The gradients of tables of one width as one matrix, so that a program need not grow with their number."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port import _placement as placement
+from kfac_jax_port._rows.merging import first_occurrence
+from kfac_jax_port._rows.row_sparse import RowSparse
+from kfac_jax_port._rows.tiling import Tiling
+
+_MOST_IDS = 2**31 - 1
+# Packing copies a dense gradient, and gathers a sharded one on every device.
+_MOST_DENSE, _MOST_SHARDED = 2**24, 2**16
+
+_Ids = Mapping[str, jax.Array]  # by table; its length stands for no row
+
+
+class Merged(NamedTuple):
+    """One table's part of a pack."""
+
+    ids: jax.Array  # distinct; -1 in the unused slots
+    rows: jax.Array  # zero in the unused slots
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pack:
+    """A table has a slot for each of its rows, or for each entry of its gradient if those are fewer."""
+
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    tiling: Tiling = dataclasses.field(metadata={"static": True})
+    rows: jax.Array  # (slots, width)
+    ids: jax.Array | None  # of each slot's row in its own table, if the gradients are row-sparse
+    found: jax.Array  # the slot of each id that was asked for, table after table; else an unused one or none
+
+    def merged(self, values: Mapping[str, RowSparse]) -> dict[str, Merged]:
+        """By table, with rows shaped like those of `values`."""
+        assert self.ids is not None
+        parts = zip(self.names, self.tiling.split(self.ids), self.tiling.split(self.rows), strict=True)
+        return {n: Merged(ids, rows.reshape(len(ids), *values[n].shape[1:])) for n, ids, rows in parts}
+
+
+def pack_sparse(values: Mapping[str, RowSparse], wanted: _Ids) -> list[Pack]:
+    """Adds up repeated rows, and finds the `wanted` ids. Merging a result again leaves each row in place."""
+    groups = _groups({name: value.num_rows for name, value in values.items()}, _MOST_IDS)
+    return [_merge({name: values[name] for name in names}, wanted) for names in groups]
+
+
+def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids) -> list[Pack]:
+    most = _MOST_SHARDED if any(map(placement.may_be_sharded, matrices.values())) else _MOST_DENSE
+    packs = []
+    for names in _groups({name: matrix.size for name, matrix in matrices.items()}, most):
+        own = [matrices[name] for name in names]
+        tiling = Tiling.of([len(matrix) for matrix in own], own[0].shape[1])
+        spans = zip(names, tiling.edges, tiling.lengths, strict=False)
+        found = [_shifted(wanted[name], length, start, tiling.edges[-1]) for name, start, length in spans]
+        packs.append(Pack(tuple(names), tiling, tiling.join(own), None, jnp.concatenate(found)))
+    return packs
+
+
+def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
+    """Names whose sizes add up to `most` at most. A larger one is alone."""
+    groups: list[list[str]] = []
+    room = -1
+    for name in sorted(sizes, key=sizes.__getitem__):
+        if sizes[name] > room:
+            groups, room = [*groups, []], most
+        groups[-1].append(name)
+        room -= sizes[name]
+    return groups
+
+
+@jax.jit  # traced once for all tables
+def _shifted(ids: jax.Array, length: int, start: int, nowhere: int) -> jax.Array:
+    return jnp.where(ids < length, ids + start, nowhere)
+
+
+def _merge(values: Mapping[str, RowSparse], wanted: _Ids) -> Pack:
+    """In a short table a row's slot is its id. In a long one it is the place where the id first occurs."""
+    width = math.prod(next(iter(values.values())).shape[1:])
+    ids = {name: placement.replicate(value.ids) for name, value in values.items()}
+    rows = {name: placement.replicate(x.rows).reshape(len(x.rows), width) for name, x in values.items()}
+    lengths = {name: value.num_rows for name, value in values.items()}
+    long = [name for name in values if lengths[name] > len(ids[name])]
+    short = [name for name in values if name not in long]
+    tiling = Tiling.of([min(lengths[name], len(ids[name])) for name in long + short], width)
+    border, size = tiling.edges[len(long)], tiling.edges[-1]
+
+    def shifted(ids: _Ids, names: list[str], starts: list[int], nowhere: int) -> list[jax.Array]:
+        spans = zip(names, starts, strict=False)
+        return [_shifted(ids[name], lengths[name], start, nowhere) for name, start in spans]
+
+    slots, found, distinct = [], [], []
+    if long:  # their ids are laid end to end, so that one search serves all
+        *starts, bound = itertools.accumulate((lengths[name] for name in long), initial=0)
+        keys = jnp.concatenate(tiling.pad(shifted(ids, long, starts, bound), bound))
+        first = first_occurrence(jnp.concatenate([keys, *shifted(wanted, long, starts, bound)]), bound=bound)
+        slots.append(jnp.where(keys < bound, first[:border], size))
+        found.append(jnp.where(first[border:] < border, first[border:], size))
+        distinct.append(jnp.where(slots[0] == jnp.arange(border), tiling.join([ids[n] for n in long]), -1))
+    if short:
+        starts = tiling.edges[len(long) :]
+        slots.append(jnp.concatenate(shifted(ids, short, starts, size)))
+        found += shifted(wanted, short, starts, size)
+        unused = jnp.full(size - border, -1, jnp.int32).at[slots[-1] - border]
+        distinct.append(unused.set(jnp.concatenate([ids[name] for name in short]), mode="drop"))
+    entries = jnp.concatenate([*tiling.pad([rows[name] for name in long]), *(rows[name] for name in short)])
+    sums = jax.ops.segment_sum(entries, jnp.concatenate(slots), size)
+    return Pack((*long, *short), tiling, sums, jnp.concatenate(distinct), jnp.concatenate(found))

@@ -1,0 +1,95 @@
+"""Tables of one width share their operations, and still step as each would alone."""
+
+import collections
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kfac_jax_port as kj
+from kfac_jax_port._rows import pack_sparse, packing
+from kfac_jax_port._rules.table import Table
+from tests.support import decayed_counts, make_step, normal, train
+
+SHAPES = {"a": (3, 20), "b": (50, 20), "c": (20, 20), "d": (7, 0), "e": (9000, 41), "f": (2**31 - 1, 5)}
+SHAPES |= {"g": (2**31 - 1, 6)}  # rows and entries
+
+
+@jax.jit
+def merged(values, wanted):
+    packs = pack_sparse(values, wanted)
+    return packs, {name: own for pack in packs for name, own in pack.merged(values).items()}
+
+
+@given(st.integers(0, 1000))
+def test_a_pack_holds_each_tables_sums_and_finds_its_ids(seed):
+    rng = np.random.default_rng(seed)
+
+    def ids(length, count):  # few, so that they repeat, and at both ends of the table
+        return np.int32(rng.choice([0, 1, 2, length - 2, length - 1, length], count))
+
+    values = {n: kj.RowSparse(ids(v, k), rng.normal(size=(k, 2, 1)), v) for n, (v, k) in SHAPES.items()}
+    wanted = {name: ids(length, 4) for name, (length, _) in SHAPES.items()}
+    packs, tables = jax.device_get(merged(values, wanted))
+    assert sorted(len(pack.names) for pack in packs) == [1, 1, 5]  # or the ids would overflow
+    for pack in packs:
+        for name, found in zip(pack.names, pack.found.reshape(-1, 4), strict=True):
+            expected, own = collections.defaultdict(lambda: np.zeros((2, 1))), tables[name]
+            for row, value in zip(values[name].ids.tolist(), np.asarray(values[name].rows), strict=True):
+                expected[row] += value
+            expected.pop(SHAPES[name][0], None)
+            assert sorted(own.ids[own.ids >= 0]) == sorted(expected)
+            for row, value in zip(wanted[name], np.r_[pack.rows, [[0, 0]]][found], strict=True):
+                np.testing.assert_allclose(value, expected[row].ravel(), atol=1e-5)
+            for row, value in zip(*own, strict=True):
+                np.testing.assert_allclose(value, expected[row], atol=1e-5)
+
+
+def clicks(lengths):
+    rng = np.random.default_rng(0)
+    params = {f"t{i}": 0.3 * normal(i, length, 4) for i, length in enumerate(lengths)}
+    shapes = {name: (32, 1 + 4 * (i == 1)) for i, name in enumerate(params)}
+    batches = [{n: rng.zipf(1.3, shapes[n]) % len(table) for n, table in params.items()} for _ in range(6)]
+
+    def loss_fn(params, batch):
+        rows = sum(
+            (1 + i) * jnp.tanh(params[name][ids]).sum(1) for i, (name, ids) in enumerate(batch.items())
+        )
+        return kj.losses.sigmoid_binary_cross_entropy(rows, batch["t0"] % 2 * jnp.ones(4)).mean()
+
+    return loss_fn, params, batches
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_tables_step_together_as_they_do_apart(x64, sparse, monkeypatch):
+    loss_fn, start, batches = clicks([3, 700, 32, 40, 9, 5000])
+    monkeypatch.setattr(packing, "_MOST_SHARDED", 4000)  # the last is alone, if dense
+
+    def run():
+        tx = kj.kfac(0.03, loss_fn, batches[0], weight_decay=0.1)
+        params, state, _ = train(tx, loss_fn, start, batches, sparse)
+        return len(state.stacks), (params, [decayed_counts(state, name) for name in params])
+
+    stacks, together = run()
+    monkeypatch.setattr(Table, "stack_key", lambda self: self.name)
+    more_stacks, apart = run()
+    assert (stacks, more_stacks) == (1, 6)
+    chex.assert_trees_all_close(together, apart, atol=1e-6)
+
+
+def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
+    def operations(count):
+        loss_fn, params, (batch, *_) = clicks([10, *(5000 + i for i in range(count))])
+        tx = kj.kfac(0.03, loss_fn, batch)
+        jaxpr = (
+            make_step(tx, loss_fn, sparse=True).trace(params, jax.eval_shape(tx.init, params), batch).jaxpr
+        )
+        counts = collections.Counter(eqn.primitive.name for eqn in jaxpr.eqns)
+        return counts["dot_general"], counts["while"], len(re.findall(r"\bfirst_occurrence\b", str(jaxpr)))
+
+    assert operations(2) == operations(12) == (1, 1, 1)
