@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
+from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
 from kfac_jax_port._rules.table import Table
 from tests.support import decayed_counts, make_step, normal, train
@@ -65,10 +66,11 @@ def clicks(lengths):
     return loss_fn, params, batches
 
 
-@pytest.mark.parametrize("sparse", [True, False])
-def test_tables_step_together_as_they_do_apart(x64, sparse, monkeypatch):
+@pytest.mark.parametrize(("sparse", "devices"), [(True, 1), (False, 1), (False, 4)])
+def test_tables_step_together_as_they_do_apart(x64, sparse, devices, monkeypatch):
     loss_fn, start, batches = clicks([3, 700, 32, 40, 9, 5000])
-    monkeypatch.setattr(packing, "_MOST_SHARDED", 4000)  # the last is alone, if dense
+    monkeypatch.setattr(packing, "_SMALL", 2000)  # the two longest are not copied, if dense
+    monkeypatch.setattr(_placement, "may_be_sharded", lambda table: devices > 1)
 
     def run():
         tx = kj.kfac(0.03, loss_fn, batches[0], weight_decay=0.1)

@@ -35,7 +35,9 @@ def count_shares(layer: Lookup, entries: Entries) -> jax.Array:
     if not layer.bag_length or layer.bag_length > _SHORT_BAG:
         return squared_weights(layer, entries)
     ids, weights = (part.reshape(-1, layer.bag_length) for part in (entries.ids, entries.weights))
-    totals = jnp.where(ids[:, :, None] == ids[:, None, :], weights[:, None, :], 0).sum(2)
+    # Spelled out, the sum is one pass. As a reduction, a CPU would store all pairs first.
+    columns = zip(*(jnp.split(part, layer.bag_length, axis=1) for part in (ids, weights)), strict=True)
+    totals = sum(jnp.where(ids == column, weight, 0) for column, weight in columns)
     return jnp.where(ids < layer.folding.shape[1], weights * totals, 0).ravel()
 
 

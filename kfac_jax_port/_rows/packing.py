@@ -9,14 +9,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.merging import first_occurrence
 from kfac_jax_port._rows.row_sparse import RowSparse
-from kfac_jax_port._rows.tiling import Tiling
+from kfac_jax_port._rows.tiling import Tiling, pick
 
 _MOST_IDS = 2**31 - 1
-# Packing copies a dense gradient, and gathers a sharded one on every device.
-_MOST_DENSE, _MOST_SHARDED = 2**24, 2**16
+_SMALL = 2**16  # entries of a dense gradient that cost less to copy, or to send to all devices, than a kernel
 
 _Ids = Mapping[str, jax.Array]  # by table; its length stands for no row
 
@@ -35,9 +35,33 @@ class Pack:
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     tiling: Tiling = dataclasses.field(metadata={"static": True})
-    rows: jax.Array  # (slots, width)
+    rows: jax.Array  # (slots, width), of all tables but the last few
+    apart: list[jax.Array]  # the rows of those: large dense gradients, which are not copied
     ids: jax.Array | None  # of each slot's row in its own table, if the gradients are row-sparse
     found: jax.Array  # the slot of each id that was asked for, table after table; else an unused one or none
+
+    def squares(self) -> jax.Array:
+        """Each slot's squared norm, as `(tiles, tile)`."""
+        apart = self.tiling.pad([factors.inner(x, x) for x in self.apart], first=self._joined)
+        return self.tiling.tiled(jnp.concatenate([factors.inner(self.rows, self.rows), *apart]))
+
+    def times(self, factor: jax.Array) -> "Pack":
+        """With each table's rows multiplied by its group of `factor`."""
+        tiles = self.tiling.tiled(self.rows)
+        rows = factors.right(tiles, pick(factor, self.tiling.owners[: len(tiles)])).reshape(self.rows.shape)
+        apart = [factors.right(x[None], factor[i : i + 1])[0] for i, x in enumerate(self.apart, self._joined)]
+        return dataclasses.replace(self, rows=rows, apart=apart)
+
+    def scaled(self, scales: jax.Array) -> list[jax.Array]:
+        """Each table's rows, times a number for each slot."""
+        tables = zip(
+            self.tiling.split(self.rows) + self.apart, self.tiling.split(scales.ravel()), strict=True
+        )
+        return [rows * scale[:, None] for rows, scale in tables]
+
+    @property
+    def _joined(self) -> int:
+        return len(self.names) - len(self.apart)
 
     def merged(self, values: Mapping[str, RowSparse]) -> dict[str, Merged]:
         """By table, with rows shaped like those of `values`."""
@@ -53,19 +77,21 @@ def pack_sparse(values: Mapping[str, RowSparse], wanted: _Ids) -> list[Pack]:
 
 
 def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids) -> list[Pack]:
-    most = _MOST_SHARDED if any(map(placement.may_be_sharded, matrices.values())) else _MOST_DENSE
+    most = _SMALL if any(map(placement.may_be_sharded, matrices.values())) else _MOST_IDS
     packs = []
     for names in _groups({name: matrix.size for name, matrix in matrices.items()}, most):
         own = [matrices[name] for name in names]
         tiling = Tiling.of([len(matrix) for matrix in own], own[0].shape[1])
         spans = zip(names, tiling.edges, tiling.lengths, strict=False)
         found = [_shifted(wanted[name], length, start, tiling.edges[-1]) for name, start, length in spans]
-        packs.append(Pack(tuple(names), tiling, tiling.join(own), None, jnp.concatenate(found)))
+        small = [matrix for matrix in own if matrix.size <= _SMALL] or own[:1]
+        rows = tiling.join(small)
+        packs.append(Pack(tuple(names), tiling, rows, own[len(small) :], None, jnp.concatenate(found)))
     return packs
 
 
 def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
-    """Names whose sizes add up to `most` at most. A larger one is alone."""
+    """Names in the order of their sizes, which add up to `most` at most. A larger one is alone."""
     groups: list[list[str]] = []
     room = -1
     for name in sorted(sizes, key=sizes.__getitem__):
@@ -112,4 +138,4 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids) -> Pack:
         distinct.append(unused.set(jnp.concatenate([ids[name] for name in short]), mode="drop"))
     entries = jnp.concatenate([*tiling.pad([rows[name] for name in long]), *(rows[name] for name in short)])
     sums = jax.ops.segment_sum(entries, jnp.concatenate(slots), size)
-    return Pack((*long, *short), tiling, sums, jnp.concatenate(distinct), jnp.concatenate(found))
+    return Pack((*long, *short), tiling, sums, [], jnp.concatenate(distinct), jnp.concatenate(found))

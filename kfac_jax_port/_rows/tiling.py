@@ -36,9 +36,9 @@ class Tiling:
     def owners(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self._tiles)
 
-    def pad(self, arrays: Sequence[jax.Array], fill: Any = 0) -> list[jax.Array]:
-        """The first arrays, or all, each with its padding."""
-        gaps = [tiles * self.tile - len(array) for tiles, array in zip(self._tiles, arrays, strict=False)]
+    def pad(self, arrays: Sequence[jax.Array], fill: Any = 0, first: int = 0) -> list[jax.Array]:
+        """Some consecutive arrays, from the `first` on, each with its padding."""
+        gaps = [tiles * self.tile - len(x) for tiles, x in zip(self._tiles[first:], arrays, strict=False)]
         return [
             jax.lax.pad(x, np.array(fill, x.dtype), [(0, gap, 0), *[(0, 0, 0)] * (x.ndim - 1)]) if gap else x
             for x, gap in zip(arrays, gaps, strict=True)
@@ -48,12 +48,13 @@ class Tiling:
         return jnp.concatenate(self.pad(arrays))
 
     def split(self, joined: jax.Array) -> list[jax.Array]:
-        spans = zip(self.edges, self.lengths, strict=False)
+        """The arrays that `joined` is long enough for."""
+        spans = ((at, n) for at, n in zip(self.edges, self.lengths, strict=False) if at < len(joined))
         return [jax.lax.slice_in_dim(joined, start, start + length) for start, length in spans]
 
     def tiled(self, joined: jax.Array) -> jax.Array:
         """As `(tiles, tile, ...)`."""
-        return joined.reshape(len(self.owners), self.tile, *joined.shape[1:])
+        return joined.reshape(len(joined) // self.tile, self.tile, *joined.shape[1:])
 
     def totals(self, tiled: jax.Array) -> jax.Array:
         """Each array's sum, from `(tiles, tile)`."""
@@ -61,3 +62,10 @@ class Tiling:
         if len(sums) == count:
             return sums
         return jnp.where(self.owners == np.arange(count)[:, None], sums, 0).sum(1)
+
+
+def pick(values: jax.Array, places: np.ndarray) -> jax.Array:
+    """`values[places]`, with no gather where that changes nothing."""
+    if np.array_equal(places, np.arange(len(places))):
+        return values[: len(places)]
+    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

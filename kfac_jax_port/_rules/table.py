@@ -11,7 +11,7 @@ import numpy as np
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import Activations, Outputs, table
-from kfac_jax_port._rows import Pack, pack_dense, take_rows, write_rows
+from kfac_jax_port._rows import Pack, pack_dense, pick, take_rows, write_rows
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options
 from kfac_jax_port._rules.damping import Damped, damp_output
@@ -110,19 +110,18 @@ class Table(MeasuredRule[TableState]):
 
     def norms(self, gradients: Gradients) -> jax.Array:
         packs = self._packs(gradients)
-        squares = jnp.concatenate([pack.tiling.totals(_squares(pack, pack.rows)) for pack in packs])
-        return jnp.sqrt(_pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
+        squares = jnp.concatenate([pack.tiling.totals(pack.squares()) for pack in packs])
+        return jnp.sqrt(pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
 
     def apply(self, state: TableState, context: Context) -> tuple[Leaves, TableState]:
         state = state._replace(unit=jnp.where(context.finite, state.unit / settings.COUNT_DECAY, state.unit))
         steps: Leaves = {}
         for pack in self._packs(context.gradients):
-            tiling, places = pack.tiling, self._places(pack)
-            inverses = _pick(state.inverses.output, places[tiling.owners])
-            half = factors.right(tiling.tiled(pack.rows), inverses).reshape(pack.rows.shape)
+            places = self._places(pack)
+            half = pack.times(pick(state.inverses.output, places))
             state, *lookups = _count(pack, state, context)
-            scales = self._row_scales(pack, _Rows._make([*lookups, _squares(pack, half)]), state, context)
-            for place, step in zip(places, tiling.split(half * scales.reshape(-1, 1)), strict=True):
+            scales = self._row_scales(pack, _Rows._make([*lookups, half.squares()]), state, context)
+            for place, step in zip(places, half.scaled(scales), strict=True):
                 block = self.blocks[place]
                 merged = context.gradients.merged.get(block.name)
                 steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
@@ -133,10 +132,10 @@ class Table(MeasuredRule[TableState]):
         options, tiling, places = context.options, pack.tiling, self._places(pack)[pack.tiling.owners]
 
         def of_table(values: jax.Array) -> jax.Array:
-            return _pick(values, places)[:, None] if values.ndim == 1 else values
+            return pick(values, places)[:, None] if values.ndim == 1 else values
 
         def total(values: jax.Array) -> jax.Array:
-            return _pick(tiling.totals(values), tiling.owners)[:, None]
+            return pick(tiling.totals(values), tiling.owners)[:, None]
 
         moments, inverses = jax.tree.map(of_table, state[:2])
         # What one lookup adds to a count: 1, or in a bag the mean squared weight.
@@ -184,16 +183,6 @@ class EvenTable(Table):
         return _Shares(jnp.sqrt(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
 
 
-def _pick(values: jax.Array, places: np.ndarray) -> jax.Array:
-    if np.array_equal(places, np.arange(len(values))):
-        return values
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _squares(pack: Pack, rows: jax.Array) -> jax.Array:
-    return pack.tiling.tiled(factors.inner(rows, rows))
-
-
 def _count(
     pack: Pack, state: TableState, context: Context
 ) -> tuple[TableState, jax.Array, jax.Array, jax.Array]:
@@ -202,10 +191,10 @@ def _count(
     live = jnp.concatenate([context.live[name] for name in pack.names])
     shares = jnp.concatenate([context.gradients.looked_up[name].counts for name in pack.names])
     batch = jax.ops.segment_sum(
-        jnp.where(live, shares, 0).astype(pack.rows.dtype), pack.found, len(pack.rows)
+        jnp.where(live, shares, 0).astype(pack.rows.dtype), pack.found, tiling.edges[-1]
     )
     # A row with no gradient is padding.
-    batch = jnp.where(context.finite & (_squares(pack, pack.rows).ravel() > 0), batch, 0)
+    batch = jnp.where(context.finite & (pack.squares().ravel() > 0), batch, 0)
     for name, added in zip(pack.names, tiling.split(batch * unit), strict=True):
         if len(added) < len(counts[name]):
             # Writing first makes the read depend on the write, so XLA need not copy the counts.
