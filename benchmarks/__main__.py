@@ -16,7 +16,7 @@ def main() -> None:
         [f"benchmarks.{name}"]
         for name in ("flights", "vocabulary", "bags", "compile_time", "sharding", "soak")
     ]
-    commands += [[f"benchmarks.{name}", "--data", data] for name in ("suite", "wals") if data]
+    commands += [[f"benchmarks.{name}", "--data", data] for name in ("step_time", "suite", "wals") if data]
     failed = []
     for command in commands:  # a process each, so that none inherits another's memory or caches
         print(f"\n$ python -m {' '.join(command)}", flush=True)

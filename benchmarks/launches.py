@@ -71,19 +71,27 @@ def load_compiler() -> None:
     jax.devices()
 
 
-def compiled(jitted: Any, *args: Any) -> str:
-    """The program that an H100 would run, as text."""
+def compiled(jitted: Any, *args: Any, on_host: tuple[int, ...] | None = None) -> Any:
+    """The program that an H100 would run. Arguments of the shape `on_host` are in the host's memory."""
     card = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=_H100).devices
-    there = jax.NamedSharding(jax.sharding.Mesh(card, ("card",)), jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
-    return jitted.lower(*shapes).compile().as_text()
+    mesh = jax.sharding.Mesh(card, ("card",))
+    # A card that is only described has no memories, and a sharding on it would drop the kind.
+    host, device = (
+        jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host"),
+        jax.NamedSharding(mesh, jax.P()),
+    )
+
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host if x.shape == on_host else device)
+
+    return jitted.lower(*jax.tree.map(placed, args)).compile()
 
 
-def compiled_step(model: models.Model, optimizer: str, sparse: bool) -> str:
+def compiled_step(model: models.Model, optimizer: str, sparse: bool, **placing: Any) -> Any:
     tx = kj.kfac(0.03, model.loss_fn, model.batch) if optimizer == "K-FAC" else optax.adam(1e-3)
     params = jax.eval_shape(model.init)
     step = training_step(tx, model.loss_fn, sparse)
-    return compiled(step, params, jax.eval_shape(tx.init, params), model.batch)
+    return compiled(step, params, jax.eval_shape(tx.init, params), model.batch, **placing)
 
 
 def _steps() -> str:
@@ -91,9 +99,9 @@ def _steps() -> str:
     for name, build in MODELS.items():
         print(f"Compiling {name}", flush=True)
         model = build()
-        adam = hlo.launches(compiled_step(model, "Adam", sparse=False))
+        adam = hlo.launches(compiled_step(model, "Adam", sparse=False).as_text())
         for form in ("dense", "row-sparse"):
-            ours = hlo.launches(compiled_step(model, "K-FAC", sparse=form != "dense"))
+            ours = hlo.launches(compiled_step(model, "K-FAC", sparse=form != "dense").as_text())
             counts = adam.kernels, ours.kernels, f"{ours.kernels / adam.kernels:.1f}", ours.waits + ours.loops
             lines.append([name, form, *map(str, counts)])
     header = ["model", "K-FAC's gradients", "Adam", "K-FAC", "K-FAC / Adam", "loops and conditionals"]
@@ -121,16 +129,33 @@ def _calls() -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
 def _functions() -> str:
     lines = []
     for name, function, args in _calls():
-        text = compiled(jax.jit(function), *args)
+        text = compiled(jax.jit(function), *args).as_text()
         once, each = hlo.launches(text), hlo.launches(text, turns=1)
         lines.append([name, str(once.kernels), str(each.kernels - once.kernels or "")])
     return report.table(["function", "kernels", "and for each chunk"], lines)
 
 
+def _host_tables() -> str:
+    lines = []
+    for rows in (10**5, 10**6):
+        step = compiled_step(models.clicks([(rows, 64)], 4096), "K-FAC", sparse=True, on_host=(rows, 64))
+        memory = step.memory_analysis()
+        sizes = rows * 64 * 4, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes
+        lines.append([f"{rows:,}", *(f"{size / 1e6:.1f}" for size in sizes)])
+    return report.table(["rows in host memory", "table MB", "temporaries on the card", "on the host"], lines)
+
+
 def main() -> None:
     argparse.ArgumentParser("python -m benchmarks.launches", description=__doc__).parse_args()
     load_compiler()
-    print(f"\n{_steps()}\n\n{_functions()}\n\nCompiled for an H100 by JAX {jax.__version__}.")
+    print(
+        "",
+        _steps(),
+        _functions(),
+        _host_tables(),
+        f"Compiled for an H100 by JAX {jax.__version__}.",
+        sep="\n\n",
+    )
 
 
 if __name__ == "__main__":

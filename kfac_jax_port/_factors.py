@@ -31,7 +31,10 @@ def nonzero_rows(rows: jax.Array) -> jax.Array:
 
 
 def diagonal(factor: jax.Array) -> jax.Array:
-    return jnp.diagonal(factor, axis1=1, axis2=2) if is_full(factor) else factor
+    if not is_full(factor):
+        return factor
+    groups, size, _ = factor.shape  # a slice becomes part of the next kernel, and `jnp.diagonal` does not
+    return jax.lax.slice_in_dim(factor.reshape(groups, size * size), 0, None, size + 1, axis=1)
 
 
 def trace(factor: jax.Array) -> jax.Array:

@@ -25,7 +25,9 @@ def invert_all(stacks: Sequence[jax.Array]) -> list[jax.Array]:
     alike = collections.defaultdict(list)
     for index, stack in enumerate(stacks):
         # A bias makes an input factor one wider than the output factor below it. They can go together.
-        alike[stack.shape[1] // 2, stack.ndim, stack.dtype].append(index)
+        # So can all narrow ones, which take longer to compile than to invert.
+        size = stack.shape[1]
+        alike[size > 1 and max(size // 2, _BLOCK - 1), stack.ndim, stack.dtype].append(index)
     inverses: dict[int, jax.Array] = {}
     for indices in alike.values():
         own = [stacks[index] for index in indices]
