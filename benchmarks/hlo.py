@@ -45,7 +45,7 @@ def launches(hlo: str, turns: int = 0) -> Launches:
             if opcode == "while" and (known := re.search(r'known_trip_count":\{"n":"(\d+)', rest)):
                 total = total.plus(Launches(loops=1)).plus(of(called["body"]), int(known[1]))
             elif opcode == "while":
-                total = total.plus(of(called["condition"])._replace(waits=1), turns + 1)
+                total = total.plus(Launches(waits=1).plus(of(called["condition"])), turns + 1)
                 total = total.plus(of(called["body"]), turns)
             elif opcode == "conditional":
                 branches = [name for name in re.findall(r"%([\w.\-]+)", rest) if name in computations]

@@ -1,4 +1,4 @@
-"""The time of a step on the suite's tasks, with the refreshes of a whole run, beside Adam's and Muon's."""
+"""The time of a step on the suite's tasks, with its share of the refreshes, beside Adam's and Muon's."""
 
 import argparse
 import functools
@@ -7,9 +7,12 @@ from benchmarks.suite import report, tasks
 from benchmarks.suite.runner import Runner, forms
 from benchmarks.timing import by_turns
 
+_MOST_STEPS = 200
+
 
 def _seconds(runner: Runner) -> float:
-    return runner(0.003, runner.task.steps).seconds / runner.task.steps
+    steps = min(runner.task.steps, _MOST_STEPS)
+    return runner(0.003, steps).seconds / steps
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def precision(request):
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module", params=["cpu", "default"], ids=["as a CPU", "as an accelerator"])
+@pytest.fixture(params=["cpu", "default"], ids=["as a CPU", "as an accelerator"])
 def platform(request):
     """Takes that branch wherever the code depends on the platform, whichever device runs it."""
     original = jax.lax.platform_dependent

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from benchmarks import data
+from benchmarks import data, hlo
 from benchmarks.suite import metrics, optimizers, report, search, store, summary, tuning
 from benchmarks.suite.measure import Measurement, Result, measure
 from benchmarks.suite.optimizers import Setting
@@ -107,6 +107,37 @@ def test_a_missing_or_malformed_file_says_where_to_obtain_it(tmp_path, load, nam
     save(tmp_path, name, content)
     with pytest.raises(data.DataError, match=f"is malformed.*{cause}.*{source}"):
         load(tmp_path)
+
+
+PROGRAM = """HloModule step
+
+%two (p: f32[4]) -> f32[4] {
+  %p = f32[4]{0} parameter(0)
+  %a = f32[4]{0} fusion(%p), kind=kLoop, calls=%three
+  ROOT %b = (f32[4]{0}, /*index=1*/s8[8]{0}) custom-call(%a), custom_call_target="gemm"
+}
+
+%three (p: f32[4]) -> f32[4] {
+  %a = f32[4]{0} copy(%p)
+  ROOT %b = f32[4]{0} call(%a), to_apply=%two
+}
+
+%test (p: f32[4]) -> pred[] {
+  ROOT %a = pred[] fusion(%p), kind=kLoop, calls=%three
+}
+
+ENTRY %main (p: f32[4]) -> f32[4] {
+  %a = f32[4]{0} while(%p), condition=%test, body=%two, backend_config={"known_trip_count":{"n":"10"}}
+  %b = f32[4]{0} while(%a), condition=%test, body=%three
+  %c = f32[4]{0} conditional(%p, %b, %b), branch_computations={%three, %two}
+  ROOT %d = f32[2,2]{1,0} bitcast(%c)
+}
+"""
+
+
+def test_launches_follow_known_loops_and_the_shortest_branch():
+    assert hlo.launches(PROGRAM) == (10 * 2 + 1 + 2, 2, 1)
+    assert hlo.launches(PROGRAM, turns=2).kernels == 10 * 2 + (3 * 1 + 2 * 3) + 2
 
 
 def test_auc_counts_ordered_pairs_and_half_of_the_ties():

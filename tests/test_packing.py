@@ -95,3 +95,13 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
         return counts["dot_general"], counts["while"], len(re.findall(r"\bfirst_occurrence\b", str(jaxpr)))
 
     assert operations(2) == operations(12) == (1, 1, 1)
+
+
+def test_counts_are_rescaled_between_refreshes_with_no_change_to_the_step():
+    loss_fn, start, batches = clicks([3, 700])
+    tx = kj.kfac(0.03, loss_fn, batches[0])
+    params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)  # step 5 has no refresh
+    (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
+    counts, unit = jax.tree.map(lambda x: x * 2.0**60, (stack.counts, stack.unit))
+    late = state._replace(stacks={name: stack._replace(counts=counts, unit=unit)})
+    chex.assert_trees_all_close(step(params, late, batches[5]), step(params, state, batches[5]), atol=1e-6)

@@ -1,9 +1,8 @@
 """The code that differs between a CPU and an accelerator, and what an accelerator's step consists of."""
 
-import re
-
 import chex
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -67,21 +66,18 @@ def test_small_layers_that_are_padded_to_one_shape_step_as_they_do_alone(platfor
     chex.assert_trees_all_close(together, updates(), rtol=1e-3, atol=1e-4)
 
 
-def control_flow(text):
-    """The loops and the choices that `main` reaches, without those inside them."""
-    functions = dict(re.findall(r"^  func.func \w+ @(\w+)(.*?)^  }$", text, re.M | re.S))
-
-    def of(name):
-        lines = re.findall(r"^    \S.*", functions[name], re.M)
-        own = [kind for line in lines for kind in re.findall(r"stablehlo\.(while|case|if)\b", line)]
-        calls = [callee for line in lines for callee in re.findall(r"call @(\w+)", line)]
-        return own + [kind for callee in calls for kind in of(callee)]
-
-    return of("main")
+def control_flow(jaxpr):
+    """Its loops and conditionals, without those inside them."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("while", "scan", "cond"):
+            yield eqn.primitive.name
+        else:
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from control_flow(inner)
 
 
-@pytest.mark.parametrize("target", ["cuda", "tpu"])
-def test_an_accelerators_step_has_one_loop_and_no_conditional(target):
+@pytest.mark.parametrize("platform", ["default"], indirect=True)
+def test_an_accelerators_step_has_one_loop_and_no_conditional(platform):
     def loss_fn(params, batch):
         padded = kj.embedding_bag(params["bags"], batch["bags"], combiner="mean")
         ragged = kj.embedding_bag(params["bags"], batch["bags"].ravel(), offsets=40 * jnp.arange(16))
@@ -91,14 +87,10 @@ def test_an_accelerators_step_has_one_loop_and_no_conditional(target):
     batch = recommender_batches(1)[0] | {"bags": np.zeros((16, 40), np.int32)}
     tx = kj.kfac(0.1, loss_fn, batch)
     traced = make_step(tx, loss_fn, sparse=True).trace(params, tx.init(params), batch)
-    text = traced.lower(lowering_platforms=(target,)).as_text()
-    # A choice by platform is lowered with its one branch, which the compiler inlines.
-    while (plain := re.sub(_ONE_BRANCH, lambda m: re.sub(r"(?m)^  ", "", m[2]), text, count=1)) != text:
-        text = plain
-    assert control_flow(text) == ["while"]
-
-
-_ONE_BRANCH = re.compile(r'^( +)\S+ = "stablehlo.case"\(\S+\) \(\{\n((?:\1 .*\n)+)\1\}\) .*\n', re.M)
+    assert list(control_flow(traced.jaxpr)) == ["while"]
+    # `embedding_bag` is a primitive, and takes its form when it is lowered.
+    for form in ({"ids": batch["bags"]}, {"ids": batch["bags"].ravel(), "offsets": 40 * np.arange(16)}):
+        assert "stablehlo.while" not in jax.jit(kj.embedding_bag).lower(params["bags"], **form).as_text()
 
 
 def test_under_vmap_a_refresh_runs_only_when_one_is_due(monkeypatch):
