@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.sharding import AxisType
 
 import kfac_jax_port as kj
+from benchmarks.hlo import collective_bytes
 from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
 from kfac_jax_port._rules.table import Table
@@ -105,3 +107,29 @@ def test_counts_are_rescaled_between_refreshes_with_no_change_to_the_step():
     counts, unit = jax.tree.map(lambda x: x * 2.0**60, (stack.counts, stack.unit))
     late = state._replace(stacks={name: stack._replace(counts=counts, unit=unit)})
     chex.assert_trees_all_close(step(params, late, batches[5]), step(params, state, batches[5]), atol=1e-6)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_pack_of_sharded_tables_steps_as_on_one_device_and_moves_no_table(kind):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,), devices=jax.devices()[:4])
+    _, start, batches = clicks([8, 400_000, 200_000, 40])
+
+    def loss_fn(params, batch):
+        rows = sum(jnp.tanh(kj.embedding_bag(params[name], ids)) for name, ids in batch.items())
+        return kj.losses.l2_loss(rows - 1).mean()
+
+    tx = kj.kfac(0.03, loss_fn, batches[0])
+    expected, _, _ = train(tx, loss_fn, start, batches, sparse=True)
+    with jax.set_mesh(mesh):
+        params, batches = jax.device_put((start, batches), jax.NamedSharding(mesh, jax.P("x")))
+        state, step = tx.init(params), make_step(tx, loss_fn, sparse=True, donate_argnums=(0, 1))
+        compiled = step.lower(params, state, batches[0]).compile()
+        for batch in batches:
+            params, state, _ = compiled(params, state, batch)
+    chex.assert_trees_all_close(jax.device_get(params), jax.device_get(expected), atol=2e-5)
+    counts_on_a_device = 200_000
+    assert (
+        max(collective_bytes(compiled.as_text()), compiled.memory_analysis().temp_size_in_bytes)
+        < counts_on_a_device
+    )

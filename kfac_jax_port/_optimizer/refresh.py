@@ -85,7 +85,7 @@ def refresh(
         state = auto_sharded(invert_and_tidy, state, due.inverses & sound, options, specs=specs)
         return _Carry(jnp.zeros_like(carry.wanted), state, live, sound)
 
-    wanted, live = due.statistics | due.inverses, live_ids(plan, None)
+    wanted, live = due.statistics | due.inverses, dict(sorted(live_ids(plan, None).items()))
     for stack in plan.measured:
         wanted |= stack.needs_upkeep(state.stacks[stack.name])
     own = state._replace(stacks={s.name: state.stacks[s.name] for s in plan.measured}, velocity=None)
@@ -99,7 +99,7 @@ def refresh(
 
 def _joined(live: Leaves) -> jax.Array:
     """Each array that enters the loop is a kernel's work, so the tables share one."""
-    return jnp.concatenate([jnp.zeros(0, bool), *live.values()])
+    return jnp.concatenate([jnp.zeros(0, bool), *(live[name] for name in sorted(live))])
 
 
 def _refresh_statistics(
