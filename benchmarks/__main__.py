@@ -1,4 +1,4 @@
-"""Runs the tests and then every benchmark, on whatever device JAX finds. It needs the `test` extra too."""
+"""Runs the tests and then the benchmarks, on whatever device JAX finds. It needs the `test` extra too."""
 
 import argparse
 import subprocess
