@@ -3,17 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.merging import first_occurrence
 from kfac_jax_port._rows.row_sparse import RowSparse
-from kfac_jax_port._rows.tiling import Tiling, pick
+from kfac_jax_port._rows.tiling import Tiling
 
 _MOST_IDS = 2**31 - 1
 _SMALL = 2**16  # entries of a dense gradient that cost less to copy, or to send to all devices, than a kernel
@@ -42,14 +42,14 @@ class Pack:
 
     def squares(self) -> jax.Array:
         """Each slot's squared norm, as `(tiles, tile)`."""
-        apart = self.tiling.pad([factors.inner(x, x) for x in self.apart], first=self._joined)
-        return self.tiling.tiled(jnp.concatenate([factors.inner(self.rows, self.rows), *apart]))
+        joined, *apart = (jnp.sum(rows * rows, axis=1) for rows in (self.rows, *self.apart))
+        return self.tiling.tiled(jnp.concatenate([joined, *self.tiling.pad(apart, first=self._joined)]))
 
-    def times(self, factor: jax.Array) -> "Pack":
-        """With each table's rows multiplied by its group of `factor`."""
+    def map_tiles(self, fn: Callable[[jax.Array, np.ndarray], jax.Array]) -> "Pack":
+        """With other rows. `fn` takes them as `(tiles, tile, width)`, and each tile's place in `names`."""
         tiles = self.tiling.tiled(self.rows)
-        rows = factors.right(tiles, pick(factor, self.tiling.owners[: len(tiles)])).reshape(self.rows.shape)
-        apart = [factors.right(x[None], factor[i : i + 1])[0] for i, x in enumerate(self.apart, self._joined)]
+        rows = fn(tiles, self.tiling.owners[: len(tiles)]).reshape(self.rows.shape)
+        apart = [fn(own[None], np.array([place]))[0] for place, own in enumerate(self.apart, self._joined)]
         return dataclasses.replace(self, rows=rows, apart=apart)
 
     def scaled(self, scales: jax.Array) -> list[jax.Array]:

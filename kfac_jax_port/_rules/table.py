@@ -118,7 +118,7 @@ class Table(MeasuredRule[TableState]):
         steps: Leaves = {}
         for pack in self._packs(context.gradients):
             places = self._places(pack)
-            half = pack.times(pick(state.inverses.output, places))
+            half = _times(pack, state.inverses.output, places)
             state, *lookups = _count(pack, state, context)
             scales = self._row_scales(pack, _Rows._make([*lookups, half.squares()]), state, context)
             for place, step in zip(places, half.scaled(scales), strict=True):
@@ -181,6 +181,10 @@ class EvenTable(Table):
         reach = jnp.clip(inverse_root(factors.ratio(rows.average, rows.recent)), 1, settings.MOST_REACH)
         alike = (lookups > 0).astype(lookups.dtype)
         return _Shares(jnp.sqrt(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
+
+
+def _times(pack: Pack, factor: jax.Array, places: np.ndarray) -> Pack:
+    return pack.map_tiles(lambda tiles, owners: factors.right(tiles, pick(factor, places[owners])))
 
 
 def _count(
