@@ -1,6 +1,7 @@
 """Oracles and small models that several test modules share."""
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -89,3 +90,12 @@ def recommender_loss(params, batch):
 def recommender_batches(count, size=16, rows=40):
     ids = np.random.default_rng(0).integers(0, rows, (count, size, 2)).astype("int32")
     return [{"ids": own, "labels": own[:, 0] % 3} for own in ids]
+
+
+def outer_operations(jaxpr):
+    """The names of its primitives and jitted functions, without those inside a loop or a conditional."""
+    for eqn in jaxpr.eqns:
+        yield eqn.params.get("name", eqn.primitive.name)
+        if eqn.primitive.name not in ("while", "scan", "cond"):
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from outer_operations(inner)

@@ -1,7 +1,6 @@
 """Tables of one width share their operations, and still step as each would alone."""
 
 import collections
-import re
 
 import chex
 import jax
@@ -17,7 +16,7 @@ from benchmarks.hlo import collective_bytes
 from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
 from kfac_jax_port._rules.table import Table
-from tests.support import decayed_counts, make_step, normal, train
+from tests.support import decayed_counts, make_step, normal, outer_operations, train
 
 SHAPES = {"a": (3, 20), "b": (50, 20), "c": (20, 20), "d": (7, 0), "e": (9000, 41), "f": (2**31 - 1, 5)}
 SHAPES |= {"g": (2**31 - 1, 6)}  # rows and entries
@@ -93,8 +92,8 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
         jaxpr = (
             make_step(tx, loss_fn, sparse=True).trace(params, jax.eval_shape(tx.init, params), batch).jaxpr
         )
-        counts = collections.Counter(eqn.primitive.name for eqn in jaxpr.eqns)
-        return counts["dot_general"], counts["while"], len(re.findall(r"\bfirst_occurrence\b", str(jaxpr)))
+        counts = collections.Counter(outer_operations(jaxpr))
+        return counts["dot_general"], counts["while"], counts["first_occurrence"]
 
     assert operations(2) == operations(12) == (1, 1, 1)
 

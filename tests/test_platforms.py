@@ -2,7 +2,6 @@
 
 import chex
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +10,15 @@ import scipy.sparse
 import kfac_jax_port as kj
 from kfac_jax_port._optimizer import refresh
 from kfac_jax_port._rules import orthogonal
-from tests.support import densify, make_step, normal, recommender, recommender_batches, recommender_loss
+from tests.support import (
+    densify,
+    make_step,
+    normal,
+    outer_operations,
+    recommender,
+    recommender_batches,
+    recommender_loss,
+)
 
 
 @pytest.mark.parametrize("combiner", ["mean", "max"])
@@ -66,16 +73,6 @@ def test_small_layers_that_are_padded_to_one_shape_step_as_they_do_alone(platfor
     chex.assert_trees_all_close(together, updates(), rtol=1e-3, atol=1e-4)
 
 
-def control_flow(jaxpr):
-    """Its loops and conditionals, without those inside them."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("while", "scan", "cond"):
-            yield eqn.primitive.name
-        else:
-            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                yield from control_flow(inner)
-
-
 @pytest.mark.parametrize("platform", ["default"], indirect=True)
 def test_an_accelerators_step_has_one_loop_and_no_conditional(platform):
     def loss_fn(params, batch):
@@ -87,7 +84,7 @@ def test_an_accelerators_step_has_one_loop_and_no_conditional(platform):
     batch = recommender_batches(1)[0] | {"bags": np.zeros((16, 40), np.int32)}
     tx = kj.kfac(0.1, loss_fn, batch)
     traced = make_step(tx, loss_fn, sparse=True).trace(params, tx.init(params), batch)
-    assert list(control_flow(traced.jaxpr)) == ["while"]
+    assert [name for name in outer_operations(traced.jaxpr) if name in ("while", "scan", "cond")] == ["while"]
     # `embedding_bag` is a primitive, and takes its form when it is lowered.
     for form in ({"ids": batch["bags"]}, {"ids": batch["bags"].ravel(), "offsets": 40 * np.arange(16)}):
         assert "stablehlo.while" not in jax.jit(kj.embedding_bag).lower(params["bags"], **form).as_text()
