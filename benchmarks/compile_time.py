@@ -6,12 +6,9 @@ import time
 from collections.abc import Callable
 
 import jax
-import optax
 
-import kfac_jax_port as kj
 from benchmarks import models
 from benchmarks.suite import report, tasks
-from benchmarks.timing import training_step
 
 MODELS: dict[str, Callable[[], models.Model]] = {
     "6 layers": lambda: models.transformer(6),
@@ -23,12 +20,10 @@ MODELS: dict[str, Callable[[], models.Model]] = {
 
 def seconds(model: models.Model, name: str) -> tuple[float, float]:
     """To trace and lower the step, and then to compile it, from empty caches."""
-    tx = kj.kfac(0.03, model.loss_fn, model.batch) if name == "K-FAC" else optax.adam(1e-3)
-    params = jax.eval_shape(model.init)
-    state = jax.eval_shape(tx.init, params)
+    step, args = model.step(name, sparse=name == "K-FAC")
     jax.clear_caches()
     start = time.perf_counter()
-    lowered = training_step(tx, model.loss_fn, sparse=name == "K-FAC").lower(params, state, model.batch)
+    lowered = step.lower(*args)
     traced = time.perf_counter()
     lowered.compile()
     return traced - start, time.perf_counter() - traced

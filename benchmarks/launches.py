@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import scipy.sparse
 from jax.experimental import topologies
 from jax.experimental.sparse import BCOO
@@ -23,7 +22,6 @@ from jax.experimental.sparse import BCOO
 import kfac_jax_port as kj
 from benchmarks import hlo, models
 from benchmarks.suite import report
-from benchmarks.timing import training_step
 
 _DEVICE = {
     "clock_rate_ghz": 1.98,
@@ -88,10 +86,8 @@ def compiled(jitted: Any, *args: Any, on_host: tuple[int, ...] | None = None) ->
 
 
 def compiled_step(model: models.Model, optimizer: str, sparse: bool, **placing: Any) -> Any:
-    tx = kj.kfac(0.03, model.loss_fn, model.batch) if optimizer == "K-FAC" else optax.adam(1e-3)
-    params = jax.eval_shape(model.init)
-    step = training_step(tx, model.loss_fn, sparse)
-    return compiled(step, params, jax.eval_shape(tx.init, params), model.batch, **placing)
+    step, args = model.step(optimizer, sparse)
+    return compiled(step, *args, **placing)
 
 
 def _steps() -> str:

@@ -7,15 +7,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import kfac_jax_port as kj
 from benchmarks.suite import tasks
+from benchmarks.timing import training_step
 
 
 class Model(NamedTuple):
     loss_fn: Callable[[Any, Any], jax.Array]
     init: Callable[[], Any]
     batch: Any
+
+    def step(self, optimizer: str, sparse: bool) -> tuple[Any, tuple[Any, ...]]:
+        """The jitted step of "K-FAC" or "Adam", and the shapes of its arguments."""
+        tx = kj.kfac(0.03, self.loss_fn, self.batch) if optimizer == "K-FAC" else optax.adam(1e-3)
+        params = jax.eval_shape(self.init)
+        return training_step(tx, self.loss_fn, sparse), (params, jax.eval_shape(tx.init, params), self.batch)
 
 
 def of_task(name: str, folder: str = "data") -> Model:

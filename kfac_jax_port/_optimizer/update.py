@@ -1,7 +1,6 @@
 """One step. docs/method.md has the same stages, with their formulas."""
 
 import collections
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +32,9 @@ def update(
     position = state.steps + state.skipped_steps  # in the rate's schedule
     descent = jax.tree.map(lambda x: x(position) if callable(x) else x, descent, is_leaf=callable)
 
-    def step(context: Context, state: State, refreshed: jax.Array, descent: Any) -> tuple[Leaves, State]:
+    def step(
+        context: Context, state: State, refreshed: jax.Array, descent: Descent | NoDescent
+    ) -> tuple[Leaves, State]:
         clips, state = _track_norms(plan, state, refreshed, context)
         averages, velocity = descent.average(plan, clips, state.velocity, context)
         directions, state = _precondition(plan, averages, state, context)
@@ -52,10 +53,8 @@ def _track_norms(plan: Plan, state: State, refreshed: jax.Array, context: Contex
     clips, histories = {}, {}
     for name, norm in whitened_norms(plan, state.stacks, context.norms).items():
         history, norm = state.histories[name], jnp.where(context.finite, norm, 0)
-        clips[name], histories[name] = (
-            factors.ratio(history.clipped(norm), norm),
-            history.after(norm, refreshed),
-        )
+        clips[name] = factors.ratio(history.clipped(norm), norm)
+        histories[name] = history.after(norm, refreshed)
     return clips, state._replace(histories=histories)
 
 

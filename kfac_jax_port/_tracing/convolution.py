@@ -11,7 +11,7 @@ from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.linear import kernel_layer, over_loops, row_axes, widened
 from kfac_jax_port._tracing.program import Step
 from kfac_jax_port._tracing.uses import Chunks, Linear, Taps
-from kfac_jax_port._tracing.views import Run, View, moving, regroup, repeats
+from kfac_jax_port._tracing.views import Run, View, moving, regroup, repeats, size_of
 
 _CHUNK_ELEMENTS = 1 << 22  # of patches held at a time, unless the layer's input and output are larger
 _MOST_SLICES = 32  # a larger window is gathered, as a slice for each of its places is slow to compile
@@ -56,17 +56,18 @@ class _Patches:
         self.row_order = [i for i in self.order if i != 1]  # rows must come in the order that the output has
 
     def all(self, image: jax.Array) -> jax.Array:
-        return self._at(self.padded(image), self.positions)
+        return self._at(self._padded(image), self.positions)
 
-    def padded(self, image: jax.Array) -> jax.Array:
+    def _padded(self, image: jax.Array) -> jax.Array:
         edges = zip(self.step.params["padding"], self.step.params["lhs_dilation"], strict=True)
         padding = [(0, 0, 0)] * 2 + [(*pad, gap - 1) for pad, gap in edges]
         return jax.lax.pad(image.transpose(self.input_spec), jnp.zeros((), image.dtype), padding)
 
-    def band(self, padded: jax.Array, axis: int, start: jax.Array, length: int) -> jax.Array:
+    def band(self, image: jax.Array, axis: int, start: jax.Array, length: int) -> jax.Array:
         """Those at `length` positions from `start`, along one axis of space."""
         stride, reach = self.strides[axis], (self.window[axis] - 1) * self.gaps[axis] + 1
-        part = jax.lax.dynamic_slice_in_dim(padded, start * stride, (length - 1) * stride + reach, 2 + axis)
+        span = start * stride, (length - 1) * stride + reach
+        part = jax.lax.dynamic_slice_in_dim(self._padded(image), *span, 2 + axis)
         return self._at(part, [length if i == axis else size for i, size in enumerate(self.positions)])
 
     def _at(self, image: jax.Array, positions: list[int]) -> jax.Array:
@@ -92,21 +93,19 @@ class _Patches:
 def _chunks(patches: _Patches, before: Arrangement, gain: float) -> Chunks | None:
     """Bands of the longest axis of space. The batch stays whole, as devices may split it."""
     operand, result, positions = patches.step.inputs[0], patches.step.outputs[0], patches.positions
-    loops, elements = math.prod(operand.body.loops), math.prod(run.size for a in before.axes for run in a)
+    loops, elements = math.prod(operand.body.loops), size_of(sum(before.axes, ()))
     most = max(_CHUNK_ELEMENTS // max(loops, 1), math.prod(operand.shape) + math.prod(result.shape))
     if elements <= most:
         return None
     size, axis = max(positions), positions.index(max(positions))
     count = -(-size // max(size * most // elements, 1))
     length, place = -(-size // count), patches.row_order.index(2 + axis)
-    earlier = math.prod(run.size for axis in before.axes[:place] for run in axis)
+    earlier = size_of(sum(before.axes[:place], ()))
     band = dataclasses.replace(before, axes=(*before.axes[:place], (Run(length),), *before.axes[place + 1 :]))
 
     def read(taps: Taps, live: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = jnp.minimum(index * length, size - length)  # so the last band may overlap the one before
-        found = over_loops(lambda x: patches.band(patches.padded(x), axis, start, length), operand)(
-            taps[operand]
-        )
+        found = over_loops(lambda x: patches.band(x, axis, start, length), operand)(taps[operand])
         live = jax.lax.dynamic_slice_in_dim(live.reshape(len(live), earlier, size, -1), start, length, 2)
         live &= (start + jnp.arange(length) >= index * length)[:, None]
         return band(widened(found)) * gain, live.reshape(len(live), -1)
