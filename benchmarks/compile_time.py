@@ -36,7 +36,7 @@ def main() -> None:
     options, lines = parser.parse_args(), []
     chosen = {f"{depth} layers": functools.partial(models.transformer, depth) for depth in options.depths}
     suite = {
-        name: functools.partial(models.of_task, name, options.data) for name in tasks.TASKS if options.data
+        name: functools.partial(models.of_task, name, options.data) for name in tasks.SUITE if options.data
     }
     seconds(models.transformer(0), "Adam")  # starts the compiler
     for name, build in (chosen or suite | MODELS).items():

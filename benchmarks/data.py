@@ -16,6 +16,8 @@ import numpy as np
 import scipy.sparse
 
 _SOURCES = {
+    "amazon-games": "data/Video.txt of https://github.com/kang205/SASRec",
+    "codex-m": "data/triples/codex-m of https://github.com/tsafavi/codex",
     "clinc150": "data/data_full.json of https://github.com/clinc/oos-eval",
     "gowalla": "data/gowalla/train.txt and test.txt of https://github.com/kuandeng/LightGCN",
     "kjv": "Debian's bible-kjv package: bible -f gen1:1-rev22:21 | gzip > kjv.txt.gz",
@@ -67,6 +69,16 @@ def _unexpected(number: int, line: str, expected: str) -> ValueError:
     return ValueError(f"line {number} is {line[:60]!r}, where {expected} was expected")
 
 
+def _records(path: Path, pattern: str, expected: str) -> list[tuple[str, ...]]:
+    """The groups of `pattern`, which every line must match."""
+    records = []
+    for number, line in _lines(path):
+        if not (match := re.fullmatch(pattern, line)):
+            raise _unexpected(number, line, expected)
+        records.append(match.groups())
+    return records
+
+
 def _visits(folder: str | Path, name: str) -> np.ndarray:
     pairs: list[tuple[int, int]] = []
     with _reading(folder, "gowalla", name) as path:
@@ -91,16 +103,32 @@ def load_gowalla(folder: str | Path) -> tuple[scipy.sparse.csr_matrix, scipy.spa
     return train, test
 
 
+def load_amazon_games(folder: str | Path) -> list[list[int]]:
+    """Each user's games in order of time, numbered from 1 without gaps."""
+    with _reading(folder, "amazon-games", "Video.txt") as path:
+        users, games = np.array(_records(path, r"(\d+)\s+(\d+)", "'user item' in whole numbers"), np.int64).T
+    histories: dict[int, list[int]] = {}
+    for user, game in zip(users.tolist(), _number(games).tolist(), strict=True):
+        histories.setdefault(user, []).append(game + 1)
+    return list(histories.values())
+
+
+def load_codex(folder: str | Path) -> list[np.ndarray]:
+    """The (head, relation, tail) rows for training, validation and test, numbered from 0 without gaps."""
+    splits = []
+    for name in ("train.txt", "valid.txt", "test.txt"):
+        with _reading(folder, "codex-m", name) as path:
+            splits.append(_records(path, r"(Q\d+)\s+(P\d+)\s+(Q\d+)", "a triple such as 'Q42 P106 Q36180'"))
+    names = np.concatenate(splits)
+    triples = np.insert(_number(names[:, ::2]), 1, _number(names[:, 1]), axis=1)
+    return np.split(triples, np.cumsum([*map(len, splits[:2])]))
+
+
 def load_kjv(folder: str | Path) -> list[str]:
     """The verses, without their references."""
-    verses = []
     with _reading(folder, "kjv", "kjv.txt.gz") as path:
-        for number, line in _lines(path):
-            match = re.fullmatch(r"\w+:\d+\s+(.+)", line)
-            if not match:
-                raise _unexpected(number, line, "a verse such as 'Ge1:1 In the beginning'")
-            verses.append(match[1])
-    return verses
+        verses = _records(path, r"\w+:\d+\s+(.+)", "a verse such as 'Ge1:1 In the beginning'")
+    return [verse for (verse,) in verses]
 
 
 def load_clinc150(folder: str | Path) -> tuple[list[tuple[str, str]], ...]:

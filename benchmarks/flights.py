@@ -1,52 +1,88 @@
-"""Trains a Flax model of flight delays with K-FAC on row-sparse gradients, and with tuned Adam beside it."""
+"""How soon do K-FAC and Muon reach tuned Adam's loss? A Flax model of flight delays, on real data."""
 
 import argparse
 import functools
 import sys
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 import kfac_jax_port as kj
 from benchmarks.data import DataError
-from benchmarks.suite import plots, report, store, tasks
-from benchmarks.suite.optimizers import LABELS, Setting
-from benchmarks.suite.runner import Point, Runner
+from benchmarks.suite import ladder, plots, report, store, tasks
+from benchmarks.suite.ladder import Ladder
+from benchmarks.suite.measure import SEEDS
+from benchmarks.suite.optimizers import LABELS
+from benchmarks.suite.runner import Point, Runner, forms
+from benchmarks.suite.task import Task
+from benchmarks.suite.tuning import MAIN_TASK
+
+_OPTIMIZERS = ("adam", "muon", "kfac")
+_FIRST_RUNG = -4  # the search starts at a quarter of Adam's steps, which spares the long runs
+_EVERY = 25  # steps between evaluations, which are not timed
 
 
-def _show(label: str, steps: int, point: Point) -> None:
-    if point.steps % 5 == 0 or point.steps == steps:
-        print(f"{label}: step {point.steps:2} of {steps}, validation loss {point.loss:.4f}", flush=True)
+def race(task: Task, settings: dict[str, Any], bar: tqdm) -> tuple[str, list[plots.Curve]]:
+    """A table of what each optimizer needs to reach Adam's final loss, and the curves of those runs."""
+
+    def progress(name: str, steps: int, point: Point) -> None:
+        bar.set_description(f"{LABELS[name]}, {steps} steps", refresh=False)
+        bar.total, bar.n = steps, point.steps
+        bar.set_postfix(loss=f"{point.loss:.4f}")
+
+    ladders = {}
+    for name in _OPTIMIZERS:
+        bar.set_description(f"Compiling {LABELS[name]}")
+        runner = Runner(task, name, sparse=forms(task, name)[name])
+        runner.compile()
+        ladders[name] = Ladder(runner, settings[name], SEEDS[0], _EVERY, functools.partial(progress, name))
+    target = ladders["adam"].point(task.steps).loss
+
+    def cost(name: str) -> ladder.Cost | None:
+        if name == "adam":
+            return ladder.Cost(task.steps, ladders[name].point(task.steps).seconds)
+        return ladder.cost(ladders[name].point, target, task.steps, _FIRST_RUNG)
+
+    for name in ladders:  # makes the runs; their costs are read once they are timed again
+        cost(name)
+    ladder.retime(list(ladders.values()))
+    rows, curves, adam = [], [], ladders["adam"].point(task.steps).seconds
+    for name, own in ladders.items():
+        needed = cost(name)
+        figures = (
+            [f"{needed.steps:.0f}", f"{needed.seconds:.2f}", f"{adam / needed.seconds:.1f}"] if needed else []
+        )
+        rows.append([LABELS[name], *(figures or ["missed", "", ""]), f"{own.runner.compile_seconds:.1f}"])
+        shown = min(own.runs.values(), key=lambda run: (max(run.loss, target), run.steps))
+        curves.append(plots.Curve(name, shown.curve))
+    header = ["optimizer", "steps", "seconds", "times sooner", "compile seconds, apart"]
+    return f"To reach tuned Adam's validation loss of {target:.4f}:\n\n{report.table(header, rows)}", curves
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.flights", description=__doc__)
-    parser.add_argument("--out", type=Path, default="results", help="the folder for the plot")
-    folder = parser.parse_args().out
-    folder.mkdir(parents=True, exist_ok=True)
+    parser.add_argument("--plot", action="store_true", help="draw the loss against steps and seconds")
+    parser.add_argument(
+        "--out", type=Path, help="the folder for that plot (default: results); implies --plot"
+    )
+    options = parser.parse_args()
 
     print("Reading the flights", flush=True)
-    task = tasks.load("flights-8192")
-    settings = store.settings(task, ("adam", "kfac"))
+    task = tasks.load(MAIN_TASK)
+    settings = store.settings(task, _OPTIMIZERS)
+    print(f"\n{kj.describe(task.loss, task.initial_params(0), task.batches(1, 0)[0])}\n", flush=True)
+    with tqdm(total=task.steps, leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
+        table, curves = race(task, settings, bar)
     print(
-        f"\n{kj.describe(task.loss, task.initial_params(0), task.batches(1, 0)[0])}\n\nCompiling", flush=True
+        f"{table}\n\nAdam and Muon are tuned on both rates, momentum, β₂ and weight decay, and K-FAC on its\n"
+        f"rate and weight decay. Each length is a run with its own schedule.\nRun on {report.machine()}."
     )
-    rows, curves = [], []
-    for runner in (Runner(task, "adam"), Runner(task, "kfac", sparse=True)):
-        label, setting = LABELS[runner.optimizer], Setting.of(runner.optimizer, settings[runner.optimizer])
-        show = functools.partial(_show, label, task.steps)
-        run = runner(steps=task.steps, every=1, progress=show, **setting._asdict())
-        curves.append((runner.optimizer, label, run.curve))
-        figures = f"{run.seconds:.2f}", f"{run.loss:.4f}", f"{task.test_metric(run.params):.4f}"
-        rows.append([label, f"{setting.rate:.3g}", str(run.steps), *figures, f"{runner.compile_seconds:.1f}"])
-
-    header = ["optimizer", "rate", "steps", "seconds", "validation loss", "test AUC", "compile seconds"]
-    print(f"\n{report.table(header, rows)}\n")
-    adam = Setting.of("adam", settings["adam"])
-    print(
-        f"Adam has the momentum {adam.momentum:g}, and its tables {adam.table_scale:g} times its rate. "
-        "K-FAC has its defaults."
-    )
-    plots.training("Flight delays, batches of 8,192", curves, folder / "flights.png")
-    print(f"Run on {report.machine()}. The plot is {folder / 'flights.png'}")
+    if options.plot or options.out:
+        path = (options.out or Path("results")) / "flights.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        plots.training("Flight delays", curves, path)
+        print(f"The plot is {path}")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
-"""Times K-FAC against tuned baselines with the stored settings, or tunes those again."""
+"""Times K-FAC against tuned baselines with the stored settings, or tunes those again. Both resume."""
 
 import argparse
 import functools
+import shutil
 import sys
 from pathlib import Path
 
 from benchmarks.data import DataError
-from benchmarks.suite import plots, report, store, tasks, tuning
+from benchmarks.suite import plots, report, store, tasks, tuning, untuned
 from benchmarks.suite.measure import measure
 from benchmarks.suite.optimizers import LABELS
+from benchmarks.suite.task import Task
+
+_log = functools.partial(print, flush=True)
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.suite", description=__doc__)
-    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks.TASKS)} (default: all)")
+    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks.TASKS)} (default: the suite)")
     parser.add_argument("--data", type=Path, default="data", help="the folder that holds gowalla/, kjv/, ...")
     parser.add_argument(
         "--out", type=Path, default="results", help="the folder for results and cached trials"
@@ -23,7 +27,7 @@ def _arguments() -> argparse.Namespace:
         "--tune",
         nargs="*",
         choices=LABELS,
-        help="instead of timing, tune these optimizers (default: all); resumes if interrupted",
+        help="instead of timing, tune these optimizers (default: all)",
     )
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.tasks if name not in tasks.TASKS]:
@@ -31,28 +35,38 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> None:
-    arguments = _arguments()
-    log = functools.partial(print, flush=True)
-    # Load everything first, so that a missing file shows at once and not minutes in.
-    chosen = [tasks.load(name, arguments.data) for name in dict.fromkeys(arguments.tasks or tasks.TASKS)]
-    if arguments.tune is not None:
-        for task in chosen:
-            tuning.tune(
-                task, arguments.tune or list(LABELS), arguments.settings, arguments.out / "trials", log
-            )
-        log(f"Stored in {arguments.settings}. Run again without --tune to time them.")
-        return
-    settings = {
-        task.name: store.settings(task, (*task.baselines, "kfac"), arguments.settings) for task in chosen
-    }
+def _tune(chosen: list[Task], arguments: argparse.Namespace) -> None:
+    optimizers, cache = arguments.tune or list(LABELS), arguments.out / "trials"
+    for task in chosen:
+        tuning.tune(task, optimizers, arguments.settings, cache, _log)
+    if not arguments.tasks:
+        for optimizer in (name for name in untuned.OPTIMIZERS if name in optimizers):
+            untuned.tune(chosen, optimizer, arguments.settings, cache, _log)
+    _log(f"Stored in {arguments.settings}. Run again without --tune to time them.")
+
+
+def _replay(chosen: list[Task], path: Path, folder: Path) -> None:
+    settings = {task.name: store.settings(task, (*task.baselines, "kfac"), path) for task in chosen}
+    stored, kept = store.read(path).get(untuned.SECTION, {}), folder / "unfinished-replay"
+    common = {name: stored[name] for name in untuned.OPTIMIZERS if name in stored}
     measurements = []
     for number, task in enumerate(chosen, 1):
-        log(f"Task {number} of {len(chosen)}")
-        measurements.append(measure(task, settings[task.name], log))
-        tables = report.write(measurements, arguments.out)  # after each task, in case of an interruption
-    plots.write(measurements, settings, arguments.out)
-    log(f"\n{tables}\n\nWrote suite.md, suite.json and suite-*.png in {arguments.out}")
+        _log(f"Task {number} of {len(chosen)}")
+        measurements.append(measure(task, settings[task.name], common, kept, _log))
+        tables = report.write(measurements, common, folder)
+    plots.write(measurements, settings, folder)
+    shutil.rmtree(kept)  # so that the next replay times afresh
+    _log(f"\n{tables}\n\nWrote suite.md, suite.json and suite-*.png in {folder}")
+
+
+def main() -> None:
+    arguments = _arguments()
+    # Load everything first, so that a missing file shows at once and not minutes in.
+    chosen = [tasks.load(name, arguments.data) for name in dict.fromkeys(arguments.tasks or tasks.SUITE)]
+    if arguments.tune is None:
+        _replay(chosen, arguments.settings, arguments.out)
+    else:
+        _tune(chosen, arguments)
 
 
 if __name__ == "__main__":

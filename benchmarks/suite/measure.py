@@ -1,32 +1,36 @@
-"""Replays a task's stored settings, with all optimizers taking turns in one process."""
+"""Replays a task's stored settings on fresh seeds, with all optimizers taking turns in one process."""
 
 import dataclasses
+import functools
+import hashlib
+import pickle
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from benchmarks.suite import ladder, store, untuned
+from benchmarks.suite.ladder import Cost, Ladder
 from benchmarks.suite.optimizers import Setting
-from benchmarks.suite.runner import Point, Runner, forms
+from benchmarks.suite.runner import Point, Runner, runners
 from benchmarks.suite.task import Task
-from benchmarks.suite.tuning import DEFAULT_RATE, SEEDS
 
-_ENOUGH_SECONDS, _MAX_REPEATS = 0.7, 7  # a shorter run is repeated, and its median time counts
-_LONG_SECONDS = 2  # a longer lazy run is made whole on the first seed only
+SEEDS = (1, 2, 3)
 _CURVE_POINTS = 8
 
 
 @dataclasses.dataclass
 class Result:
-    """One setting's figures, a value a seed. The curve is the first seed's."""
+    """One form of an optimizer at the task's budget. The lists hold a value a seed."""
 
-    form: str
+    optimizer: str
     setting: Setting
-    steps: int
     compile_seconds: float
-    losses: list[float] = dataclasses.field(default_factory=list)
-    seconds: list[float] = dataclasses.field(default_factory=list)
-    metrics: list[float] = dataclasses.field(default_factory=list)
-    curve: list[Point] = dataclasses.field(default_factory=list)
+    state_bytes: int
+    losses: list[float]
+    seconds: list[float]
+    metrics: list[float]
+    curve: list[Point]  # of the first seed
 
     @property
     def loss(self) -> float:
@@ -36,64 +40,95 @@ class Result:
 @dataclasses.dataclass
 class Measurement:
     task: str
+    steps: int
     batch_shape: tuple[int, ...]
     metric: str
-    has_tables: bool
-    initial_loss: float
-    baselines: dict[str, list[Result]]  # the dense form, then the lazy one if there are tables
-    kfac: Result  # at the full budget
-    matches: dict[str, Result]  # K-FAC's shortest run for each baseline's target
-    default_rate_loss: float  # K-FAC at the rate 0.03, on the first seed
+    deep: bool
+    results: dict[str, Result]  # by form
+    costs: dict[str, list[Cost | None]]  # by baseline's form: K-FAC's to reach its loss, on each seed
+    ends: list[Point]  # of K-FAC's runs of each length, on the first seed
+    untuned: dict[str, float]  # by optimizer: the first seed's loss at its one setting for the whole suite
 
 
-def measure(task: Task, settings: dict[str, Any], log: Callable[[str], None] = print) -> Measurement:
-    plans: dict[tuple[Runner, Setting, int], Result] = {}
+def measure(
+    task: Task,
+    settings: dict[str, Any],
+    common: dict[str, Any],
+    kept: Path,
+    log: Callable[[str], None] = print,
+) -> Measurement:
+    """`common` holds the untuned settings. The result stays in the folder `kept`, to resume from."""
+    forms = runners(task, (*task.baselines, "kfac"))
+    inputs = repr((task.steps, settings, common, [*map(store.fingerprint, forms.values())]))
+    path = kept / f"{task.name}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}.pickle"
+    if path.exists():
+        log(f"{task.name}: kept from an interrupted replay")
+        return pickle.loads(path.read_bytes())
+    measurement = _measure(task, forms, settings, common, log)
+    store.replace(path, pickle.dumps(measurement))
+    return measurement
 
-    def plan(runner: Runner, stored: dict[str, Any]) -> Result:
-        form = "dense" if not runner.sparse else "row-sparse" if runner.optimizer == "kfac" else "lazy"
-        setting, steps = Setting.of(runner.optimizer, stored), stored["steps"]
-        result = Result(form, setting, steps, runner.compile_seconds)
-        return plans.setdefault((runner, setting, steps), result)  # equal runs are made once
+
+def _measure(
+    task: Task,
+    forms: dict[str, Runner],
+    settings: dict[str, Any],
+    common: dict[str, Any],
+    log: Callable[[str], None],
+) -> Measurement:
+    def show(form: str, seed: int, steps: int, end: Point) -> None:
+        if end.steps == steps:
+            log(f"{task.name} seed {seed}: {form}, {steps} steps: loss {end.loss:.4f} in {end.seconds:.2f} s")
 
     log(f"{task.name}: compiling")
-    baselines = {name: [plan(form, settings[name]) for form in forms(task, name)] for name in task.baselines}
-    kfac = Runner(task, "kfac", sparse=task.has_tables)
-    full = plan(kfac, settings["kfac"])
-    matches = {name: plan(kfac, settings["kfac"]["matches"][name]) for name in task.baselines}
+    for runner in forms.values():
+        runner.compile()
+    seeds: list[dict[str, Ladder]] = []
+
+    def costs(form: str) -> list[Cost | None]:
+        return [ladder.cost(own["kfac"].point, own[form].point(task.steps).loss, task.steps) for own in seeds]
+
+    baselines = [form for form in forms if form != "kfac"]
     for seed in SEEDS:
-        _run_by_turns([(key[0], result) for key, result in plans.items()], seed, log)
-    default = (
-        full.losses[0] if full.setting.rate == DEFAULT_RATE else kfac(DEFAULT_RATE, task.steps, SEEDS[0]).loss
-    )
-    initial = float(task.validation_loss(task.initial_params(SEEDS[0])))
+        every = -(-task.steps // _CURVE_POINTS) if seed == SEEDS[0] else None
+        own = {f: Ladder(forms[f], settings[f], seed, every, functools.partial(show, f, seed)) for f in forms}
+        seeds.append(own)
+        for form in baselines:  # makes the runs; their costs are read once they are timed again
+            costs(form)
+        ladder.retime(list(own.values()))
+
+    def result(form: str, runner: Runner) -> Result:
+        runs = [own[form].runs[task.steps] for own in seeds]
+        return Result(
+            runner.optimizer,
+            seeds[0][form].setting(task.steps),
+            runner.compile_seconds,
+            runner.state_bytes,
+            losses=[run.loss for run in runs],
+            seconds=[own[form].point(task.steps).seconds for own in seeds],
+            metrics=[float(task.test_metric(run.params)) for run in runs],
+            curve=runs[0].curve,
+        )
+
+    results = {form: result(form, runner) for form, runner in forms.items()}
+
+    def untuned_loss(name: str) -> float:
+        setting = untuned.on_task(Setting.of(name, common[name]), task, name)
+        if setting == results[name].setting:
+            return results[name].losses[0]
+        run = forms[name](steps=task.steps, seed=SEEDS[0], **setting._asdict())
+        show(f"untuned {name}", SEEDS[0], task.steps, run)
+        return run.loss
+
+    first = seeds[0]["kfac"]
     return Measurement(
-        task.name, task.batch_shape, task.metric, task.has_tables, initial, baselines, full, matches, default
+        task.name,
+        task.steps,
+        task.batch_shape,
+        task.metric,
+        task.deep,
+        results,
+        costs={form: costs(form) for form in baselines},
+        ends=[*map(first.point, sorted(first.runs))],
+        untuned={name: untuned_loss(name) for name in common if name in forms},
     )
-
-
-def _run_by_turns(plans: list[tuple[Runner, Result]], seed: int, log: Callable[[str], None]) -> None:
-    timings: list[list[float]] = [[] for _ in plans]
-    for repeat in range(_MAX_REPEATS):
-        for (runner, result), seconds in zip(plans, timings, strict=True):
-            if sum(seconds) >= _ENOUGH_SECONDS:
-                continue
-            if result.form == "lazy" and result.seconds and result.seconds[0] > _LONG_SECONDS:
-                # Only this form's time is used, and all its steps cost the same.
-                part = runner(steps=result.steps // 8, seed=seed, **result.setting._asdict())
-                seconds.append(part.seconds * result.steps / part.steps)
-                continue
-            with_curve = seed == SEEDS[0] and repeat == 0
-            every = -(-result.steps // _CURVE_POINTS) if with_curve else None
-            run = runner(steps=result.steps, seed=seed, every=every, **result.setting._asdict())
-            seconds.append(run.seconds)
-            if with_curve:
-                result.curve = run.curve
-            if repeat == 0:
-                result.losses.append(run.loss)
-                result.metrics.append(float(runner.task.test_metric(run.params)))
-                log(
-                    f"{runner.task.name} seed {seed}: {runner.optimizer} ({result.form}), {run.steps} steps: "
-                    f"loss {run.loss:.4f} in {run.seconds:.2f} s"
-                )
-    for (_, result), seconds in zip(plans, timings, strict=True):
-        result.seconds.append(statistics.median(seconds))

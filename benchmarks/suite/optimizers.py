@@ -1,5 +1,6 @@
 """The baselines, and the schedule that every optimizer follows. All numbers may be traced."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,19 +9,27 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from benchmarks.suite.task import Params, is_table
+from benchmarks.suite.soap import scale_by_soap
+from benchmarks.suite.task import Params, role
 
-LABELS = {"adam": "Adam", "adagrad": "Adagrad", "muon": "Muon", "sgd": "SGD", "kfac": "K-FAC"}
-MOMENTUM = {"adam": 0.9, "muon": 0.95, "sgd": 0.9}  # the usual ones; the others have none to tune
+LABELS = {"adam": "Adam", "adagrad": "Adagrad", "muon": "Muon", "soap": "SOAP", "sgd": "SGD", "kfac": "K-FAC"}
+MOMENTUM = {"adam": 0.9, "muon": 0.95, "soap": 0.95, "sgd": 0.9}  # the usual ones; the others have none
+
+
+def label(form: str) -> str:
+    """For a reader: "lazy Adam" for "lazy adam"."""
+    return " ".join(LABELS.get(word, word) for word in form.split())
 
 
 class Setting(NamedTuple):
-    """What is tuned. Of K-FAC, that is the rate alone."""
+    """What is tuned. Of K-FAC, that is the rate, and the weight decay of a task that has one."""
 
     rate: Any
     table_scale: Any = 1.0  # the tables' rate over `rate`
     momentum: Any = 0.0
-    beta2: Any = 0.999  # Adam's, also where it serves Muon
+    beta2: Any = 0.999  # Adam's, also where it serves Muon or SOAP
+    decoder_scale: Any = 1.0  # the decoder's rate over `rate`
+    weight_decay: Any = 0.0  # times `rate`, for the tables and the decoder too, as K-FAC has it
 
     @classmethod
     def of(cls, optimizer: str, values: dict[str, Any]) -> "Setting":
@@ -35,61 +44,75 @@ def schedule(rate: ArrayLike, steps: ArrayLike) -> optax.Schedule:
     return lambda count: rate * jnp.minimum((count + 1) / warmup, (steps - count) / (steps - warmup + 1))
 
 
-def _adagrad(rate: optax.Schedule, _: Setting) -> optax.GradientTransformation:
+def _input_axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> int:
+    """How many leading axes of a kernel are inputs, as attention's kernels have three. 0 if it is none."""
+    *_, layer, name = ("/" + jax.tree_util.keystr(path, simple=True, separator="/")).split("/")
+    return 0 if name != "kernel" else leaf.ndim - 1 if layer == "out" else 1
+
+
+def _adam(setting: Setting) -> optax.GradientTransformation:
+    return optax.scale_by_adam(setting.momentum, setting.beta2)
+
+
+def _adagrad(_: Setting) -> optax.GradientTransformation:
     # optax's accumulator of 0.1 and eps of 1e-7 dwarf a rare row's squared gradient, and leave plain SGD.
-    return optax.adagrad(rate, initial_accumulator_value=0.0, eps=1e-10)
+    return optax.scale_by_rss(initial_accumulator_value=0.0, eps=1e-10)
 
 
-def _matrices(params: Params) -> Params:
-    """Tells Muon which axes of a kernel are inputs and outputs: attention's kernels have three."""
+def _beside(setting: Setting) -> optax.GradientTransformation:
+    """The Adam of all that Muon or SOAP leaves out shares its momentum, up to Adam's usual one."""
+    return _adam(setting._replace(momentum=jnp.minimum(setting.momentum, MOMENTUM["adam"])))
 
-    def axes(path: jax.tree_util.KeyPath, kernel: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
-        *_, layer, name = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        if name != "kernel":
+
+def _muon(setting: Setting) -> optax.GradientTransformation:
+    def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        if not (inputs := _input_axes(path, leaf)):
             return None
-        inputs = kernel.ndim - 1 if layer == "out" else 1
-        return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, kernel.ndim)))
+        return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, leaf.ndim)))
 
-    return jax.tree.map_with_path(axes, params)
-
-
-def _adam(rate: optax.Schedule, setting: Setting) -> optax.GradientTransformation:
-    return optax.adam(rate, setting.momentum, setting.beta2)
-
-
-def _muon(rate: optax.Schedule, setting: Setting) -> optax.GradientTransformation:
-    # Steps of Adam's size let one rate serve the kernels and the biases, which are on Adam.
-    adam = _beside_muon(setting)
+    # Steps of Adam's size let one rate serve the kernels and the biases. The rate -1 leaves the direction.
     return optax.contrib.muon(
-        rate,
+        -1.0,
         beta=setting.momentum,
-        adam_b1=adam.momentum,
-        adam_b2=adam.beta2,
+        adam_b1=jnp.minimum(setting.momentum, MOMENTUM["adam"]),
+        adam_b2=setting.beta2,
         consistent_rms=0.2,
-        muon_weight_dimension_numbers=_matrices,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
     )
 
 
-def _beside_muon(setting: Setting) -> Setting:
-    """The Adam of Muon's tables and biases shares its momentum, up to Adam's usual one."""
-    return setting._replace(momentum=jnp.minimum(setting.momentum, MOMENTUM["adam"]))
+def _soap(setting: Setting) -> optax.GradientTransformation:
+    def as_matrix(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        inputs = 1 if role(path) == "table" else _input_axes(path, leaf)
+        return leaf.reshape(math.prod(leaf.shape[:inputs]), -1) if inputs else leaf.ravel()
+
+    return scale_by_soap(setting.momentum, setting.beta2, as_matrix)
 
 
-_BASELINES: dict[str, Callable[[optax.Schedule, Setting], optax.GradientTransformation]] = {
+_DIRECTIONS: dict[str, Callable[[Setting], optax.GradientTransformation]] = {
     "adam": _adam,
     "adagrad": _adagrad,
     "muon": _muon,
-    "sgd": lambda rate, setting: optax.sgd(rate, momentum=setting.momentum, nesterov=True),
+    "soap": _soap,
+    "sgd": lambda setting: optax.trace(setting.momentum, nesterov=True),
 }
 
 
-def baseline(name: str, setting: Setting, steps: ArrayLike) -> optax.GradientTransformation:
-    """The optimizer `name`. Muon's tables are on Adam."""
-    rate, table_rate = schedule(setting.rate, steps), schedule(setting.rate * setting.table_scale, steps)
-    tables = (
-        _adam(table_rate, _beside_muon(setting)) if name == "muon" else _BASELINES[name](table_rate, setting)
-    )
-    return optax.partition(
-        {"table": tables, "other": _BASELINES[name](rate, setting)},
-        lambda params: jax.tree.map_with_path(lambda path, _: "table" if is_table(path) else "other", params),
-    )
+def baseline(
+    name: str, setting: Setting, steps: ArrayLike, decays: bool = False, large_tables: bool = False
+) -> optax.GradientTransformation:
+    """The optimizer `name`, with a rate of their own for the tables and the decoder."""
+    # Muon's authors advise this. SOAP diverges on idle rows, whose two moments a new basis sets at odds.
+    on_adam = {"muon": ("table", "decoder"), "soap": ("table",) * large_tables}.get(name, ())
+
+    def part(role: str, scale: Any) -> optax.GradientTransformation:
+        rate = setting.rate * scale
+        direction = _beside if role in on_adam else _DIRECTIONS[name]
+        decay = optax.add_decayed_weights(setting.weight_decay / scale) if decays else optax.identity()
+        return optax.chain(direction(setting), decay, optax.scale_by_learning_rate(schedule(rate, steps)))
+
+    def roles(params: Params) -> Params:
+        return jax.tree.map_with_path(lambda path, _: role(path), params)
+
+    scales = {"table": setting.table_scale, "decoder": setting.decoder_scale, "other": 1.0}
+    return optax.partition({role: part(role, scale) for role, scale in scales.items()}, roles)

@@ -1,20 +1,25 @@
 """The plots: loss against steps, seconds and rate, and the speed-ups."""
 
 import math
+import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.suite.measure import Measurement
-from benchmarks.suite.optimizers import LABELS, Setting
+from benchmarks.suite.optimizers import LABELS, Setting, label
 from benchmarks.suite.runner import Point
-from benchmarks.suite.summary import summarize
+from benchmarks.suite.summary import spread, summarize
 
-_COLOURS = {"adam": "#0072b2", "adagrad": "#009e73", "muon": "#cc79a7", "sgd": "#777777", "kfac": "#d55e00"}
+_COLOURS = dict(zip(LABELS, ("#0072b2", "#009e73", "#cc79a7", "#e6b800", "#777777", "#d55e00"), strict=True))
 
-Curve = tuple[str, str, list[Point]]  # the optimizer, a label and the points
+
+class Curve(NamedTuple):
+    form: str
+    points: list[Point]
+    are_ends: bool = False  # of runs of several lengths, and not one run's course
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -33,15 +38,17 @@ def _finish(axes: Axes, title: str, x: str, low: float, high: float) -> None:
 
 
 def _curves(axes: Axes, title: str, curves: list[Curve], x: str) -> None:
-    drawn = set()
-    for optimizer, label, points in curves:
-        style = "--" if optimizer in drawn else "-"
-        drawn.add(optimizer)
+    shown = []
+    for form, points, are_ends in curves:
         xs, losses = [getattr(point, x) for point in points], [point.loss for point in points]
-        axes.plot(xs, losses, style, color=_COLOURS[optimizer], label=label, marker="o", markevery=[-1])
+        style = "o:" if are_ends else "o--" if form.startswith("lazy") else "o-"
+        name, marked = label(form) + ", runs' ends" * are_ends, None if are_ends else [-1]
+        axes.plot(xs, losses, style, color=_COLOURS[form.split()[-1]], label=name, markevery=marked, ms=4)
+        shown += losses if are_ends else losses[-1:]
     # The first steps' losses would flatten the differences at the end.
-    shown = [point.loss for *_, points in curves for point in points[len(points) // 4 :]]
-    _finish(axes, title, x, min(shown), max(shown))
+    low, high = min(shown), max(filter(math.isfinite, shown))
+    _finish(axes, title, x, low, low + 2 * (high - low))
+    axes.set_xlim(left=0)
 
 
 def training(title: str, curves: list[Curve], path: Path) -> None:
@@ -53,6 +60,7 @@ def training(title: str, curves: list[Curve], path: Path) -> None:
 
 
 def _rates(axes: Axes, task: str, settings: dict[str, Any]) -> None:
+    settings = {name: settings[name] for name in LABELS if name in settings}
     for optimizer, tuned in settings.items():
         # A diverged trial leaves a gap.
         others = list(Setting.of(optimizer, tuned)[1:])
@@ -67,13 +75,19 @@ def _rates(axes: Axes, task: str, settings: dict[str, Any]) -> None:
 
 
 def _speedups(measurements: list[Measurement], path: Path) -> None:
-    figure = Figure(figsize=(7, 1.4 + 0.45 * len(measurements)), dpi=110, layout="constrained")
+    figure = Figure(figsize=(7, 1.2 + 0.38 * len(measurements)), dpi=110, layout="constrained")
     axes = figure.add_subplot()
-    for shift, rival, label in ((-0.2, "adam", "against Adam"), (0.2, "best", "against the best baseline")):
+    for shift, rival, name in (
+        (-0.2, "adam", "against tuned Adam"),
+        (0.2, "best", "against the best baseline"),
+    ):
         speedups = [summarize(m).speedups[rival] for m in measurements]
         rows = [row + shift for row in range(len(speedups))]
-        bars = axes.barh(rows, [s.seconds if s.reached else 0 for s in speedups], 0.4, label=label)
-        axes.bar_label(bars, [f"{s.seconds:.2f}" if s.reached else "missed" for s in speedups], padding=2)
+        # A ratio with a miss in it is only a bound, so it has no bar.
+        means = [0 if own.misses else statistics.geometric_mean(own.seconds) for own in speedups]
+        errors = [0 if own.misses else spread(own.seconds) for own in speedups]
+        bars = axes.barh(rows, means, 0.4, xerr=errors, label=name, error_kw={"linewidth": 0.8})
+        axes.bar_label(bars, [f"{mean:.2f}" if mean else "missed" for mean in means], padding=2)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(measurements)), [m.task for m in measurements])
     axes.set_xlabel("times fewer seconds for K-FAC to reach the baseline's final loss")
@@ -91,10 +105,8 @@ def write(measurements: list[Measurement], settings: dict[str, Any], folder: Pat
             if x == "rates":
                 _rates(axes, m.task, settings[m.task])
                 continue
-            curves = [
-                (name, f"{LABELS[name]}, {r.form}", r.curve) for name, rs in m.baselines.items() for r in rs
-            ]
-            curves += [("kfac", f"K-FAC, {r.steps} steps", r.curve) for r in (m.kfac, m.matches["adam"])]
+            curves = [Curve(form, own.curve) for form, own in m.results.items()]
+            curves.append(Curve("kfac", m.ends, are_ends=True))
             _curves(axes, m.task, curves, x)
         figure.savefig(folder / f"suite-{x}.png")
     _speedups(measurements, folder / "suite-speedups.png")

@@ -6,15 +6,26 @@ import platform
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from benchmarks.suite import store
-from benchmarks.suite.measure import Measurement, Result
-from benchmarks.suite.optimizers import LABELS
-from benchmarks.suite.summary import Speedup, Summary, overall, spread, summarize
+from benchmarks.suite.measure import Measurement
+from benchmarks.suite.optimizers import LABELS, label
+from benchmarks.suite.summary import Speedup, overall, spread, summarize
 
-_RIVALS = {**LABELS, "dense adam": "stock dense Adam", "best": "best baseline"}
+_RIVALS = {**LABELS, "best": "best baseline"}
+_COSTED = ("adam", "lazy adam", "muon", "soap", "kfac")
+_FIELDS = {
+    "rate": "rate",
+    "table_scale": "tables ×",
+    "momentum": "momentum",
+    "beta2": "β₂",
+    "decoder_scale": "decoder ×",
+    "weight_decay": "weight decay",
+}
+_OF_KFAC = ("rate", "weight_decay")  # the others stay at its own defaults
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -30,108 +41,125 @@ def machine() -> str:
 
 
 def _mean(values: list[float], style: str) -> str:
-    return f"{statistics.fmean(values):{style}}" + (f" ± {spread(values):{style}}" if len(values) > 1 else "")
+    return f"{statistics.fmean(values):{style}} ± {spread(values):{style}}"
 
 
-def _ratios(speedup: Speedup | None) -> str:
+def _ratios(speedup: Speedup | None, is_mean: bool) -> str:
     if speedup is None:
         return ""
-    text = f"{speedup.steps:.2f} / {speedup.seconds:.2f} ± {spread(speedup.seconds_by_seed):.2f}"
-    return text if speedup.reached else f"missed: < {text}"
+    if not is_mean and speedup.misses == len(speedup.steps):
+        return "missed"
+    parts = (
+        f"{statistics.geometric_mean(x):.2f} ± {spread(x):.2f}" for x in (speedup.steps, speedup.seconds)
+    )
+    return "< " * bool(speedup.misses) + " / ".join(parts)
 
 
-def _speedups(summaries: dict[str, Summary]) -> str:
-    means = overall(list(summaries.values()))
-    rivals = [name for name in _RIVALS if name in means]
-    rows = {task: summary.speedups for task, summary in summaries.items()} | {"geometric mean": means}
+def _means(measurements: list[Measurement]) -> dict[str, dict[str, Speedup]]:
+    groups = {"mean of the deep tasks": [m for m in measurements if m.deep], "mean of all": measurements}
+    return {label: means for label, own in groups.items() if (means := overall([*map(summarize, own)]))}
+
+
+def _speedups(measurements: list[Measurement]) -> str:
+    means = _means(measurements)
+    rows = {m.task: summarize(m).speedups for m in measurements} | means
+    rivals = [name for name in _RIVALS if any(name in row for row in rows.values())]
     return table(
         ["task", *(_RIVALS[name] for name in rivals)],
-        [[task, *(_ratios(speedups.get(name)) for name in rivals)] for task, speedups in rows.items()],
+        [[task, *(_ratios(row.get(name), task in means) for name in rivals)] for task, row in rows.items()],
     )
 
 
-def _budget_row(m: Measurement, summary: Summary) -> list[str]:
+def _budget_row(m: Measurement) -> list[str]:
+    summary = summarize(m)
+    theirs, ours = m.results[summary.best], m.results["kfac"]
     return [
         m.task,
-        " × ".join(map(str, (m.kfac.steps, *m.batch_shape))),
-        LABELS[summary.best],
-        _mean(m.baselines[summary.best][0].losses, ".4f"),
-        _mean(m.kfac.losses, ".4f") + " (worse)" * summary.worse,
-        f"{m.default_rate_loss:.4f}" + " (diverged)" * summary.diverged,
-        f"{summary.step_cost:.2f}",
+        " × ".join(map(str, (m.steps, *m.batch_shape))),
+        label(summary.best),
+        _mean(theirs.losses, ".4f"),
+        _mean(ours.losses, ".4f"),
+        summary.verdict,
+        f"{ours.setting.rate:.2g}",
+        f"{m.metric} " + " / ".join(f"{statistics.fmean(own.metrics):.4g}" for own in (theirs, ours)),
     ]
+
+
+def _untuned(measurements: list[Measurement], common: dict[str, Any]) -> str:
+    def cell(m: Measurement, name: str) -> str:
+        loss = m.untuned.get(name)
+        return "" if loss is None else f"**{loss:.4f}**" if loss == min(m.untuned.values()) else f"{loss:.4f}"
+
+    def wins(name: str) -> str:
+        lower = [
+            m.untuned["kfac"] < m.untuned[name] for m in measurements if {"kfac", name} <= set(m.untuned)
+        ]
+        return f"{sum(lower)} of {len(lower)}" if name != "kfac" else ""
+
+    rows = [[m.task, *(cell(m, name) for name in common)] for m in measurements]
+    rows.append(["K-FAC is lower on", *map(wins, common)])
+    for field, title in _FIELDS.items():
+        rows.append([title, *(f"{own[field]:.3g}" if field in own else "" for own in common.values())])
+    return table(["task", *map(label, common)], rows)
+
+
+def _costs(measurements: list[Measurement]) -> str:
+    def cell(m: Measurement, name: str) -> str:
+        if not (own := m.results.get(name)):
+            return ""
+        step = 1e3 * statistics.median(own.seconds) / m.steps
+        return f"{step:.3g} / {own.compile_seconds:.1f} / {own.state_bytes / 1e6:.2f}"
+
+    shown = [form for form in _COSTED if any(form in m.results for m in measurements)]
+    return table(["task", *map(label, shown)], [[m.task, *(cell(m, f) for f in shown)] for m in measurements])
 
 
 def _runs(m: Measurement) -> str:
-    runs: list[tuple[str, Result]] = [
-        (LABELS[name], form) for name in m.baselines for form in m.baselines[name]
-    ]
-    runs += [
-        ("K-FAC", m.kfac),
-        *((f"K-FAC for {LABELS[name]}'s loss", run) for name, run in m.matches.items()),
-    ]
-    header = [
-        "optimizer",
-        "form",
-        "rate",
-        "tables ×",
-        "momentum",
-        "β₂",
-        "steps",
-        "seconds",
-        "validation loss",
-    ]
     rows = [
         [
-            label,
-            run.form,
-            f"{run.setting.rate:.3g}",
-            *("" if label.startswith("K-FAC") else f"{value:.3g}" for value in run.setting[1:]),
-            str(run.steps),
-            _mean(run.seconds, ".3f"),
-            _mean(run.losses, ".4f"),
-            _mean(run.metrics, ".4f"),
-            f"{run.compile_seconds:.1f}",
+            label(form),
+            *(
+                f"{value:.3g}" if form != "kfac" or name in _OF_KFAC else ""
+                for name, value in own.setting._asdict().items()
+            ),
+            _mean(own.seconds, ".3f"),
+            _mean(own.losses, ".4f"),
+            _mean(own.metrics, ".4f"),
         ]
-        for label, run in runs
+        for form, own in m.results.items()
     ]
-    return f"## {m.task}\n\n" + table([*header, f"test {m.metric}", "compile seconds"], rows)
+    header = ["optimizer", *_FIELDS.values(), "seconds", "validation loss", f"test {m.metric}"]
+    return f"## {m.task}\n\n" + table(header, rows)
 
 
-def write(measurements: list[Measurement], folder: Path) -> str:
+def write(measurements: list[Measurement], common: dict[str, Any], folder: Path) -> str:
     """Writes suite.md and suite.json, and returns the tables that sum them up."""
-    summaries = {m.task: summarize(m) for m in measurements}
-    costs = [summaries[m.task].step_cost for m in measurements if m.has_tables]
-    cost = statistics.geometric_mean(costs) if costs else None
-    header = [
-        "task",
-        "steps × batch",
-        "best baseline",
-        "its loss",
-        "K-FAC's loss",
-        "at rate 0.03",
-        "step cost",
-    ]
+    header = ["task", "steps × batch", "best baseline", "its loss", "K-FAC's loss", "which is", "at rate"]
     sections = [
         f"# K-FAC against tuned baselines\n\nOn {machine()}. ± is the standard deviation over the seeds.",
         "## Times fewer steps / seconds to reach a baseline's final loss",
-        _speedups(summaries),
-        "Above 1, K-FAC is ahead. A baseline is timed in the faster of its dense and lazy forms. A run that "
-        "missed\nits target is a loss, and its ratios, like any mean of them, are only upper bounds.",
-        "## At the full budget",
-        table(header, [_budget_row(m, summaries[m.task]) for m in measurements]),
-        "Step cost is K-FAC's over the faster Adam's."
-        + (f" Its geometric mean over the tasks with tables is {cost:.2f}." if cost else ""),
+        _speedups(measurements),
+        "Above 1, K-FAC is ahead. Means are geometric. After <, a seed missed the loss at every length,\n"
+        "and counts as twice the budget.",
+        "## At the same number of steps",
+        table([*header, "test: baseline / K-FAC"], [*map(_budget_row, measurements)]),
+        "## Ms a step / seconds to compile / MB of state",
+        _costs(measurements),
     ]
+    if common:
+        sections += [
+            "## Without tuning: the final loss at one setting for all",
+            _untuned(measurements, common),
+        ]
     as_dict = dataclasses.asdict
     content = {
         "machine": machine(),
-        "speedups": {name: as_dict(mean) for name, mean in overall(list(summaries.values())).items()},
-        "step_cost_with_tables": cost,
-        "tasks": {m.task: as_dict(summaries[m.task]) | as_dict(m) for m in measurements},
+        "means": {
+            k: {name: as_dict(x) for name, x in own.items()} for k, own in _means(measurements).items()
+        },
+        "tasks": {m.task: as_dict(summarize(m)) | as_dict(m) for m in measurements},
     }
     store.write(folder / "suite.json", content)
-    (folder / "suite.md").write_text(
-        "\n\n".join([*sections, *map(_runs, measurements)]) + "\n", encoding="utf-8"
-    )
+    text = "\n\n".join([*sections, *map(_runs, measurements)]) + "\n"
+    (folder / "suite.md").write_text(text, encoding="utf-8")
     return "\n\n".join(sections)

@@ -6,16 +6,19 @@ For an experiment: `Runner(tasks.load("gowalla", folder), "kfac", sparse=True, d
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import kfac_jax_port as kj
 from benchmarks.suite import optimizers
 from benchmarks.suite.task import Batch, Params, Task
+
+_ANY_NUMBERS = np.full(len(optimizers.Setting._fields) + 1, 0.5, np.float32)  # a setting, then the steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,32 +46,50 @@ class Runner:
             )
         if options and optimizer != "kfac":
             raise ValueError(f"The options {options} are K-FAC's: leave them out for {optimizer!r}.")
-        self.task, self.optimizer, self.sparse = task, optimizer, sparse
-        (example,) = task.batches(1, seed=0)
-        value_and_grad: Any = kj.sparse_value_and_grad if sparse else jax.value_and_grad
-
-        def build(numbers: jax.Array) -> Any:
-            setting, steps = optimizers.Setting(*numbers[:-1]), numbers[-1]
-            if optimizer == "kfac":
-                return kj.kfac(optimizers.schedule(setting.rate, steps), task.loss, example, **options)
-            tx = optimizers.baseline(optimizer, setting, steps)
-            return kj.lazy(tx) if sparse else tx
-
-        def step(params: Params, state: Any, batch: Batch, numbers: jax.Array) -> tuple[Params, Any]:
-            _, grads = value_and_grad(task.loss)(params, batch)
-            extra = {"batch": batch} if optimizer == "kfac" else {}
-            updates, state = build(numbers).update(grads, state, params, **extra)
-            return optax.apply_updates(params, updates), state
-
-        numbers = jnp.full(len(optimizers.Setting._fields) + 1, 0.5, jnp.float32)
-        self._init = jax.jit(lambda params: build(numbers).init(params))
-        params = task.initial_params(seed=0)
-        state = self._init(params)
+        self.task, self.optimizer, self.sparse, self._options = task, optimizer, sparse, options
+        (self._example,) = task.batches(1, seed=0)
+        self._init = jax.jit(lambda params, numbers: self._build(numbers).init(params))
+        params, numbers = task.initial_params(seed=0), _ANY_NUMBERS
+        state = jax.eval_shape(self._init, params, numbers)
+        self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
         start = time.perf_counter()
-        self.step = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, example, numbers).compile()
-        self.compile_seconds = time.perf_counter() - start
-        # The first call of a program loads it, which is no part of a step.
-        jax.block_until_ready(self.step(params, state, example, numbers))
+        self.lowered = jax.jit(self._step, donate_argnums=(0, 1)).lower(params, state, self._example, numbers)
+        self._seconds = time.perf_counter() - start
+        self._compiled: Any = None
+
+    def _build(self, numbers: jax.Array) -> Any:
+        task, setting, steps = self.task, optimizers.Setting(*numbers[:-1]), numbers[-1]
+        if self.optimizer == "kfac":
+            decay = {"weight_decay": setting.weight_decay} if task.decays else {}
+            rate = optimizers.schedule(setting.rate, steps)
+            return kj.kfac(rate, task.loss, self._example, **decay | self._options)
+        tx = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
+        return kj.lazy(tx) if self.sparse else tx
+
+    def _step(self, params: Params, state: Any, batch: Batch, numbers: jax.Array) -> tuple[Params, Any]:
+        value_and_grad: Any = kj.sparse_value_and_grad if self.sparse else jax.value_and_grad
+        _, grads = value_and_grad(self.task.loss)(params, batch)
+        extra = {"batch": batch} if self.optimizer == "kfac" else {}
+        updates, state = self._build(numbers).update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    def compile(self) -> Any:
+        """The step. It is compiled on first use, so that resuming compiles only what is left to run."""
+        if self._compiled is None:
+            start = time.perf_counter()
+            self._compiled = self.lowered.compile()
+            self._seconds += time.perf_counter() - start
+            # The first call of a program loads it, which is no part of a step.
+            params = self.task.initial_params(seed=0)
+            state = self._init(params, _ANY_NUMBERS)
+            jax.block_until_ready(self._compiled(params, state, self._example, _ANY_NUMBERS))
+        return self._compiled
+
+    @property
+    def compile_seconds(self) -> float:
+        """With the tracing."""
+        self.compile()
+        return self._seconds
 
     def __call__(
         self,
@@ -87,17 +108,22 @@ class Runner:
         if steps < 1:
             raise ValueError(f"steps is {steps}: give at least 1.")
         setting = optimizers.Setting.of(self.optimizer, {"rate": rate})._replace(**tuned)
-        if self.optimizer == "kfac" and setting != optimizers.Setting(rate):
+        if self.optimizer == "kfac" and setting != optimizers.Setting(
+            rate, weight_decay=setting.weight_decay
+        ):
             raise ValueError(f"Give K-FAC's {tuned} to Runner(...), with its other options.")
+        if setting.weight_decay and not self.task.decays:
+            raise ValueError(f"{self.task.name} has no weight decay, so {tuned} is unused: set its `decays`.")
         batches = self.task.batches(steps, seed)
         params = self.task.initial_params(seed)
-        state, numbers = self._init(params), jnp.array([*setting, steps], jnp.float32)
+        numbers = jnp.array([*setting, steps], jnp.float32)
+        step, state = self.compile(), self._init(params, numbers)
         jax.block_until_ready((batches, params, state, numbers))
         seconds, curve, every = 0.0, [], every or steps
         for first in range(0, steps, every):
             start = time.perf_counter()
             for batch in batches[first : first + every]:
-                params, state = self.step(params, state, batch, numbers)
+                params, state = step(params, state, batch, numbers)
             jax.block_until_ready((params, state))
             seconds += time.perf_counter() - start
             loss = float(self.task.validation_loss(params))
@@ -106,6 +132,20 @@ class Runner:
         return Run(steps, seconds, curve[-1].loss, params, curve)
 
 
-def forms(task: Task, optimizer: str) -> list[Runner]:
-    """The dense form, then the row-sparse one if the model has a table."""
-    return [Runner(task, optimizer, sparse=sparse) for sparse in (False, True)[: 1 + task.has_tables]]
+def forms(task: Task, optimizer: str) -> dict[str, bool]:
+    """The optimizer's forms by name, and whether each has row-sparse gradients.
+
+    K-FAC's two forms give the same parameters, so it has the faster. A lazy baseline is another optimizer.
+    """
+    if optimizer == "kfac":
+        return {"kfac": task.has_tables}
+    return {optimizer: False} | ({f"lazy {optimizer}": True} if task.large_tables else {})
+
+
+def runners(task: Task, names: Iterable[str]) -> dict[str, Runner]:
+    """Every form of these optimizers, by name."""
+    return {
+        form: Runner(task, name, sparse=sparse)
+        for name in names
+        for form, sparse in forms(task, name).items()
+    }

@@ -9,13 +9,11 @@ from typing import Any
 
 import jax
 
-import kfac_jax_port as kj
 from benchmarks.suite.optimizers import Setting
+from benchmarks.suite.runner import Runner, forms
 from benchmarks.suite.task import Task
 
-SUITE = Path(__file__).parent
-SETTINGS = SUITE / "settings.json"
-_LIBRARY = Path(kj.__file__).parent
+SETTINGS = Path(__file__).parent / "settings.json"
 
 
 class SettingsError(Exception):
@@ -31,20 +29,29 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
-    """Replaces the file in one move, so that an interruption leaves the old one whole."""
+def replace(path: Path, content: bytes) -> None:
+    """Writes the file in one move, so that an interruption leaves the old one whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
-    # JSON has no infinity, so a diverged loss becomes null. A list of numbers stays on one line.
-    text = json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1)
-    draft.write_text(re.sub(r"\[[-+\d.,enul\s]+\]", lambda row: json.dumps(json.loads(row[0])), text) + "\n")
+    draft.write_bytes(content)
     draft.replace(path)
 
 
+def write(path: Path, content: dict[str, Any]) -> None:
+    # JSON has no infinity, so a diverged loss becomes null. A list of numbers stays on one line.
+    text = json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1)
+    text = re.sub(r"\[[-+\d.,enul\s]+\]", lambda row: json.dumps(json.loads(row[0])), text)
+    replace(path, f"{text}\n".encode())
+
+
 def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[str, Any]:
-    """A task's settings by optimizer. Those `needed` must have been tuned, and for this budget."""
+    """A task's settings by form. The optimizers `needed` must have been tuned, and for this budget."""
     stored = read(path).get(task.name, {})
-    if stale := " ".join(name for name in needed if stored.get(name, {}).get("steps") != task.steps):
+
+    def is_stale(name: str) -> bool:
+        return any(stored.get(form, {}).get("steps") != task.steps for form in forms(task, name))
+
+    if stale := " ".join(filter(is_stale, needed)):
         raise SettingsError(
             f"{path} has no settings of {task.name} at {task.steps} steps for: {stale}. "
             f"Run python -m benchmarks.suite {task.name} --tune {stale}"
@@ -52,18 +59,18 @@ def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[s
     return stored
 
 
-def fingerprint(task: Task, optimizer: str, library: Path = _LIBRARY) -> str:
-    """A hash of all that decides a trial's loss: the data, the harness and, for K-FAC, the library."""
-    sources: Iterable[Path] = [
-        *(SUITE / name for name in ("task.py", "optimizers.py", "runner.py")),
-        *sorted((SUITE / "tasks").glob("*.py")),
-        *(sorted(library.rglob("*.py")) if optimizer == "kfac" else ()),
-    ]
-    digest = hashlib.sha256(repr(task.batch_shape).encode())
-    for source in sources:
-        digest.update(source.read_bytes())
-    for column in jax.tree.leaves(task.train):
-        digest.update(column.tobytes())
+def keep(path: Path, section: str, name: str, value: Any) -> None:
+    """Stores one entry, and leaves those that another process stored meanwhile."""
+    stored = read(path)
+    stored.setdefault(section, {})[name] = value
+    write(path, stored)
+
+
+def fingerprint(runner: Runner) -> str:
+    """A hash of what decides a trial's loss: the step's program, the initial parameters and the data."""
+    digest = hashlib.sha256(runner.lowered.as_text().encode())
+    for array in jax.tree.leaves((runner.task.initial_params(0), runner.task.train)):
+        digest.update(array.tobytes())
     return digest.hexdigest()[:12]
 
 

@@ -3,27 +3,28 @@
 import dataclasses
 import math
 import statistics
+from statistics import geometric_mean
 
-from benchmarks.suite.measure import Measurement, Result
+from benchmarks.suite.ladder import Cost
+from benchmarks.suite.measure import Measurement
+
+_FEWEST_TASKS = 2  # in a mean
 
 
 @dataclasses.dataclass(frozen=True)
 class Speedup:
-    """A baseline's steps and seconds over K-FAC's. Where the target was missed, both are upper bounds."""
+    """A baseline's steps and seconds over K-FAC's, a value a seed."""
 
-    steps: float
-    seconds: float
-    seconds_by_seed: list[float]
-    reached: bool
+    steps: list[float]
+    seconds: list[float]
+    misses: int  # seeds that never reached the loss. They count as twice the budget, for an upper bound
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    best: str  # the baseline with the lowest final loss
-    speedups: dict[str, Speedup]  # by baseline, and under "dense adam" and "best"
-    worse: bool  # K-FAC's final loss exceeds the best baseline's by more than either's spread
-    step_cost: float  # a K-FAC step over the faster Adam's
-    diverged: bool  # at the rate 0.03, K-FAC ends above where it began
+    best: str  # the baseline's form with the lowest final loss
+    speedups: dict[str, Speedup]  # by optimizer, and under "best"
+    verdict: str  # K-FAC's final loss is "lower" than that one, "level" within the spread, or "higher"
 
 
 def spread(values: list[float]) -> float:
@@ -31,43 +32,42 @@ def spread(values: list[float]) -> float:
     return statistics.stdev(values) if all(map(math.isfinite, values)) else math.nan
 
 
-def faster(forms: list[Result]) -> Result:
-    return min(forms, key=lambda form: sum(form.seconds))
-
-
-def _speedup(timed: Result, target: float, kfac: Result) -> Speedup:
-    ratios = [theirs / ours for theirs, ours in zip(timed.seconds, kfac.seconds, strict=True)]
-    return Speedup(timed.steps / kfac.steps, statistics.geometric_mean(ratios), ratios, kfac.loss <= target)
-
-
-def summarize(m: Measurement) -> Summary:
-    dense = {name: forms[0] for name, forms in m.baselines.items()}
-    best = min(dense, key=lambda name: dense[name].loss)
-    speedups = {
-        name: _speedup(faster(m.baselines[name]), dense[name].loss, m.matches[name]) for name in dense
-    }
-    speedups["dense adam"] = _speedup(dense["adam"], dense["adam"].loss, m.matches["adam"])
-    speedups["best"] = speedups[best]
-    margin = max(spread(dense[best].losses), spread(m.kfac.losses))
-    return Summary(
-        best,
-        speedups,
-        worse=not m.kfac.loss <= dense[best].loss + margin,
-        step_cost=sum(m.kfac.seconds) / sum(faster(m.baselines["adam"]).seconds),
-        diverged=not m.default_rate_loss < m.initial_loss,
+def _against_form(m: Measurement, form: str) -> Speedup:
+    longest = (Cost(2 * m.steps, 2 * seconds) for seconds in m.results["kfac"].seconds)
+    costs = [cost or bound for cost, bound in zip(m.costs[form], longest, strict=True)]
+    return Speedup(
+        [m.steps / cost.steps for cost in costs],
+        [seconds / cost.seconds for seconds, cost in zip(m.results[form].seconds, costs, strict=True)],
+        m.costs[form].count(None),
     )
 
 
+def _against(m: Measurement, optimizer: str) -> Speedup:
+    """Each form is timed to its own loss. For steps and for seconds, the one harder to beat counts."""
+    forms = [_against_form(m, form) for form in m.costs if m.results[form].optimizer == optimizer]
+    steps = min(forms, key=lambda own: geometric_mean(own.steps))
+    seconds = min(forms, key=lambda own: geometric_mean(own.seconds))
+    return Speedup(steps.steps, seconds.seconds, max(steps.misses, seconds.misses))
+
+
+def summarize(m: Measurement) -> Summary:
+    best = min(m.costs, key=lambda form: m.results[form].loss)
+    speedups = {m.results[form].optimizer: _against(m, m.results[form].optimizer) for form in m.costs}
+    ours, theirs = m.results["kfac"], m.results[best]
+    level = abs(ours.loss - theirs.loss) <= max(spread(ours.losses), spread(theirs.losses))
+    verdict = "level" if level else "lower" if ours.loss < theirs.loss else "higher"
+    return Summary(best, speedups | {"best": speedups[theirs.optimizer]}, verdict)
+
+
 def overall(summaries: list[Summary]) -> dict[str, Speedup]:
-    """Geometric means, each over the tasks that have that baseline."""
-    mean = statistics.geometric_mean
+    """Geometric means, each over the tasks that have that baseline, if they are several."""
     means = {}
     for name in dict.fromkeys(name for summary in summaries for name in summary.speedups):
         parts = [summary.speedups[name] for summary in summaries if name in summary.speedups]
-        means[name] = Speedup(
-            mean(part.steps for part in parts),
-            mean(part.seconds for part in parts),
-            [mean(ratios) for ratios in zip(*(part.seconds_by_seed for part in parts), strict=True)],
-            all(part.reached for part in parts),
-        )
+        if len(parts) >= _FEWEST_TASKS:
+            means[name] = Speedup(
+                [*map(geometric_mean, zip(*(part.steps for part in parts), strict=True))],
+                [*map(geometric_mean, zip(*(part.seconds for part in parts), strict=True))],
+                sum(part.misses for part in parts),
+            )
     return means

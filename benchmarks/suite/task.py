@@ -16,7 +16,7 @@ Batch = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A model, its data and its budget. A table is a parameter named `embedding`."""
+    """A model, its data and its budget. `role` says how its parameters are named."""
 
     name: str
     steps: int  # the budget, chosen from the baselines alone
@@ -28,6 +28,9 @@ class Task:
     metric: str
     test_metric: Callable[[Params], Any]
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
+    large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
+    decays: bool = False  # it is trained with weight decay
+    deep: bool = False  # it is a transformer, or has as many layers
 
     @functools.cached_property
     def _init(self) -> Callable[[jax.Array], Params]:
@@ -37,17 +40,17 @@ class Task:
         return self._init(jax.random.key(seed))
 
     @functools.cached_property
-    def _are_tables(self) -> set[bool]:
+    def roles(self) -> set[str]:
         shapes = jax.eval_shape(self.init, jax.random.key(0))
-        return {is_table(path) for path, _ in jax.tree.leaves_with_path(shapes)}
+        return {role(path) for path, _ in jax.tree.leaves_with_path(shapes)}
 
     @property
     def has_tables(self) -> bool:
-        return True in self._are_tables
+        return "table" in self.roles
 
     @property
     def has_layers(self) -> bool:
-        return False in self._are_tables
+        return "other" in self.roles
 
     def batches(self, steps: int, seed: int) -> list[Batch]:
         """Shuffled epochs, on the device. A shorter run sees the first batches of a longer one."""
@@ -85,3 +88,9 @@ def on(function: Callable[[Params, Batch], jax.Array], examples: Batch) -> Calla
 
 def is_table(path: jax.tree_util.KeyPath) -> bool:
     return getattr(path[-1], "key", None) == "embedding"
+
+
+def role(path: jax.tree_util.KeyPath) -> str:
+    """Which rate a parameter has. A table is named `embedding`, and a vocabulary's output layer `decoder`."""
+    names = [getattr(entry, "key", None) for entry in path]
+    return "table" if is_table(path) else "decoder" if "decoder" in names else "other"

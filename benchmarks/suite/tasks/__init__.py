@@ -1,22 +1,41 @@
-"""The nine tasks. Each budget ends where the tuned baselines still improve."""
+"""The tasks. Each budget ends where the tuned baselines still improve."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.suite.task import Task
-from benchmarks.suite.tasks import autoencoder, clinc150, flights, gowalla, kjv, movielens
+from benchmarks.suite.tasks import autoencoder, clinc150, codex, flights, gowalla, kjv, movielens, sasrec
 
-TASKS: dict[str, Callable[[str, Path], Task]] = {
+Builder = Callable[[str, Path], Task]
+_WITHOUT_ADAGRAD = ("adam", "muon", "soap")  # it is far last on the tasks that these vary
+
+
+def _variant(base: str, **changes: Any) -> Builder:
+    return lambda name, folder: dataclasses.replace(TASKS[base](name, folder), **changes)
+
+
+TASKS: dict[str, Builder] = {
     "flights-1024": lambda name, _: flights.build(name, steps=280, batch_size=1024),
     "flights-8192": lambda name, _: flights.build(name, steps=35, batch_size=8192),
+    "flights-epochs": lambda name, _: dataclasses.replace(
+        flights.build(name, steps=350, batch_size=4096, crosses=False), decays=True
+    ),
     "gowalla": gowalla.build,
     "clinc150": clinc150.build,
     "movielens": movielens.build,
+    "codex": codex.build,
+    "sasrec": sasrec.build,
     "kjv-tied": lambda name, folder: kjv.build_words(name, folder, tied=True),
+    "kjv-tied-long": _variant("kjv-tied", steps=800, baselines=_WITHOUT_ADAGRAD),
     "kjv-untied": lambda name, folder: kjv.build_words(name, folder, tied=False),
     "kjv-chars": kjv.build_characters,
+    "kjv-chars-384": _variant("kjv-chars", steps=110, batch_shape=(384,), baselines=_WITHOUT_ADAGRAD),
     "autoencoder": autoencoder.build,
 }
+# flights-1024 says what flights-8192 does, so it runs only by name.
+SUITE = [name for name in TASKS if name != "flights-1024"]
 
 
 def load(name: str, folder: str | Path = "data") -> Task:

@@ -51,5 +51,6 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=on(loss, validation),
         metric="squared error",
         test_metric=on(squared_error, {"image": test}),
-        baselines=("adam", "adagrad", "muon", "sgd"),
+        baselines=("adam", "adagrad", "muon", "soap", "sgd"),
+        deep=True,
     )

@@ -65,4 +65,5 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=on(loss, validation),
         metric="accuracy",
         test_metric=on(accuracy, test),
+        large_tables=True,
     )

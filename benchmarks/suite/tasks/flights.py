@@ -1,4 +1,4 @@
-"""Will a flight from New York arrive late? Eight tables of width 16 under an MLP."""
+"""Will a flight from New York arrive late? Tables of width 16 under an MLP."""
 
 from typing import Any
 
@@ -26,8 +26,10 @@ class DelayModel(nn.Module):
         return nn.Dense(1)(x)[..., 0]
 
 
-def build(name: str, steps: int, batch_size: int) -> Task:
+def build(name: str, steps: int, batch_size: int, crosses: bool = True) -> Task:
+    """Without the two tables that cross the date with other fields, the MLP must learn what they hold."""
     ids, late = data.load_flights()
+    ids = {field: column for field, column in ids.items() if crosses or not field.startswith("date_")}
     train, validation, test = split({"ids": ids, "late": late}, 20_146, 20_000)
     model: Any = DelayModel(tuple((field, int(column.max()) + 1) for field, column in ids.items()))
 
@@ -44,4 +46,5 @@ def build(name: str, steps: int, batch_size: int) -> Task:
         validation_loss=on(loss, validation),
         metric="AUC",
         test_metric=lambda params: metrics.auc(np.asarray(model.apply(params, test["ids"])), test["late"]),
+        large_tables=True,
     )

@@ -62,4 +62,5 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=on(loss, jax.tree.map(lambda column: column.reshape(-1, _GROUP), validation)),
         metric="Recall@20",
         test_metric=recall,
+        large_tables=True,
     )

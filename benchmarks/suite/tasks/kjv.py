@@ -69,4 +69,6 @@ def _task(name: str, model: Any, ids: np.ndarray, steps: int, batch_size: int) -
         validation_loss=on(loss, validation),
         metric="perplexity",
         test_metric=on(lambda params, batch: jnp.exp(loss(params, batch)), test),
+        baselines=("adam", "adagrad", "muon", "soap"),
+        deep=True,
     )

@@ -1,0 +1,337 @@
+"""The suite's harness, on tiny synthetic tasks."""
+
+import dataclasses
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kfac_jax_port as kj
+from benchmarks.suite import (
+    ladder,
+    lattice,
+    metrics,
+    optimizers,
+    report,
+    search,
+    store,
+    summary,
+    tuning,
+    untuned,
+)
+from benchmarks.suite.ladder import Cost
+from benchmarks.suite.measure import SEEDS, Measurement, Result, measure
+from benchmarks.suite.optimizers import Setting
+from benchmarks.suite.runner import Point, Runner
+from benchmarks.suite.task import Task, on, split
+
+quick = settings(derandomize=True, max_examples=40, deadline=None)
+
+
+def test_auc_counts_ordered_pairs_and_half_of_the_ties():
+    # Positives 2 and 3 against negatives 1, 2 and 4 win 1.5 and 2 of the 6 pairs.
+    assert metrics.auc(np.array([1, 2, 2, 3, 4]), np.array([0, 0, 1, 1, 0])) == pytest.approx(3.5 / 6)
+
+
+def test_recall_passes_over_what_the_user_has_seen():
+    scores = jnp.array([[4.0, 3, 2, 1], [4, 3, 2, 1]])
+    seen = scipy.sparse.csr_matrix([[1, 0, 0, 0], [0, 0, 0, 0]])
+    test = metrics.indicator([[2], [3, 1, 2, 3]], 4)
+    assert metrics.recall(scores, seen, test, k=2) == pytest.approx((1 + 1 / 3) / 2)
+
+
+def test_the_schedule_rises_for_a_twentieth_then_falls():
+    rates = optimizers.schedule(2.0, 40)(jnp.arange(40))
+    np.testing.assert_allclose(rates, [1, 2, *(2 * np.arange(38, 0, -1) / 39)], rtol=1e-6)
+
+
+@quick
+@given(st.integers(-6, 6))
+def test_descent_follows_a_diagonal_valley_and_tries_every_neighbour(i):
+    tried = set()
+
+    def loss(index):
+        tried.add(index)
+        return 10 * abs(sum(index)) + abs(index[0] - i)
+
+    assert search.descend(loss, (0, 0)) == (i, -i)
+    assert {(i + a, b - i) for a in (-1, 0, 1) for b in (-1, 0, 1) if a * b != 1} <= tried
+
+
+def test_descent_lowers_a_rate_that_diverges():
+    assert search.descend(lambda index: math.inf if index[0] > -4 else abs(index[0] + 6), (0,)) == (-6,)
+
+
+def test_descent_gives_up_where_everything_diverges():
+    with pytest.raises(RuntimeError, match="check that the task trains"):
+        search.descend(lambda index: math.inf, (0,))
+
+
+def test_the_lattice_goes_down_to_no_momentum_and_moves_only_the_searched_fields():
+    def loss(setting):
+        return abs(math.log(setting.rate / 0.12)) + setting.momentum - setting.beta2 + setting.table_scale
+
+    start = Setting(0.01, table_scale=5.0, momentum=0.9, beta2=0.9)
+    assert lattice.best(loss, start, ["rate", "momentum", "beta2"]) == Setting(0.12, 5.0, 0.0, 0.999)
+
+
+@quick
+@given(st.integers(100, 900), st.floats(0.07, 2.5), st.integers(-8, 2))
+def test_the_cost_of_a_loss_is_exact_where_it_falls_with_the_logarithm(budget, share, first):
+    found = ladder.cost(lambda n: Point(n, n / 10, -math.log(n)), -math.log(share * budget), budget, first)
+    if share > 2:
+        assert found is None
+    else:
+        assert (found.steps, found.seconds) == pytest.approx((share * budget, share * budget / 10))
+
+
+@pytest.mark.parametrize(("best", "lengths"), [(50, (35, 50)), (141, (100, 141))])
+def test_a_run_that_overfits_is_matched_at_the_length_where_it_is_best(best, lengths):
+    assert search.bracket(lambda steps: abs(math.log(steps / best)), 0.1, 100) == lengths
+    assert search.bracket(lambda steps: abs(math.log(steps / best)), -0.1, 100) is None
+
+
+def test_no_credit_is_given_for_a_run_that_diverged_or_was_not_made():
+    assert ladder.cost(lambda n: Point(n, n, 0 if n > 60 else math.inf), 1, 100) == Cost(71, 71)
+    assert ladder.cost(lambda n: Point(n, n, 0), 1, 160) == Cost(10, 10)
+
+
+@pytest.fixture(scope="module")
+def task():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(10, size=96, dtype=np.int32)
+    targets = (np.sin(ids) + 0.1 * rng.normal(size=96)).astype(np.float32)[:, None]
+    train, validation = split({"row": np.arange(96), "ids": ids, "targets": targets}, 32)
+
+    def init(key):
+        return {"params": {"embedding": 0.1 * jax.random.normal(key, (10, 2)), "kernel": jnp.ones((2, 1))}}
+
+    def loss(params, batch):
+        layers = params["params"]
+        return kj.losses.l2_loss(
+            layers["embedding"][batch["ids"]] @ layers["kernel"], batch["targets"]
+        ).mean()
+
+    error = on(loss, validation)
+    return Task("tiny", 12, (16,), train, init, loss, error, "error", error, baselines=("adam",))
+
+
+def test_parts_are_disjoint_and_an_epoch_holds_each_example_once(task):
+    parts = split({"row": np.arange(10)}, 2, 3)
+    assert [len(part["row"]) for part in parts] == [5, 2, 3]
+    assert sorted(np.concatenate([part["row"] for part in parts])) == list(range(10))
+    short, long, other = (
+        np.ravel([b["row"] for b in task.batches(*run)]) for run in ((4, 0), (9, 0), (4, 1))
+    )
+    assert sorted(short) == sorted(task.train["row"])
+    assert short.tolist() == long[:64].tolist() != other.tolist()
+
+
+def test_one_compiled_step_serves_any_setting(task):
+    runner = Runner(task, "sgd")
+    start = task.initial_params(1)
+    grads = jax.grad(task.loss)(start, task.batches(1, seed=1)[0])["params"]
+    for rate, scale, momentum in ((0.1, 3.0, 0.9), (0.02, 27.0, 0.6)):
+        end = runner(rate, 1, seed=1, table_scale=scale, momentum=momentum).params["params"]
+        for name, size in (("embedding", rate * scale), ("kernel", rate)):
+            # Nesterov's first step is 1 + momentum times the gradient.
+            step = (1 + momentum) * size * grads[name]
+            np.testing.assert_allclose(end[name], start["params"][name] - step, atol=1e-6)
+    assert runner(1e6, 12).loss == math.inf
+    assert [point.steps for point in runner(0.1, 12, every=5).curve] == [5, 10, 12]
+
+
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_a_baseline_is_stock_optax_with_a_rate_for_the_tables_and_the_decoder(name):
+    shapes = {"words": {"embedding": (5, 3)}, "mlp": {"kernel": (3, 4)}, "decoder": {"kernel": (4, 5)}}
+    rng, setting = np.random.default_rng(0), Setting(0.1, 3.0, 0.6, 0.99, 9.0, 0.5)
+    params, *gradients = (
+        {k: {n: jnp.float32(rng.normal(size=s)) for n, s in own.items()} for k, own in shapes.items()}
+        for _ in range(3)
+    )
+
+    def second_update(tx, part=lambda tree: tree):
+        state = tx.init(part(params))
+        for gradient in gradients:
+            updates, state = tx.update(part(gradient), state, part(params))
+        return updates
+
+    found = second_update(optimizers.baseline(name, setting, 10, decays=True))
+    for layer, scale in (("words", 3), ("mlp", 1), ("decoder", 9)):
+        rate = optimizers.schedule(0.1 * scale, 10)
+        stock = optax.adamw(rate, 0.6, 0.99, weight_decay=0.5 / scale)
+        if (name, layer) == ("muon", "mlp"):
+            stock = optax.contrib.muon(rate, beta=0.6, weight_decay=0.5, consistent_rms=0.2)
+        wanted = second_update(stock, lambda tree, layer=layer: tree[layer])
+        np.testing.assert_allclose(*jax.tree.leaves((found[layer], wanted)), rtol=1e-4, atol=1e-6)
+
+
+def test_trials_are_kept_until_the_step_or_the_data_changes(task):
+    other_data = dataclasses.replace(task, train=task.train | {"ids": task.train["ids"][::-1]})
+    same, *others = (
+        store.fingerprint(Runner(*own)) for own in ((task, "adam"), (task, "sgd"), (other_data, "adam"))
+    )
+    assert same == store.fingerprint(Runner(task, "adam"))
+    assert same not in others
+
+
+def test_a_decay_that_the_task_would_ignore_is_refused(task):
+    with pytest.raises(ValueError, match="tiny has no weight decay"):
+        Runner(task, "adam")(0.1, 3, weight_decay=1.0)
+
+
+def test_trials_resume_from_disk(tmp_path):
+    store.Trials(tmp_path / "trials.json", lambda *_: math.inf).loss(Setting(0.1), 5)
+    resumed = store.Trials(tmp_path / "trials.json", lambda *_: 1.0)
+    assert resumed.loss(Setting(0.1), 5) == math.inf
+    assert resumed.loss(Setting(0.1), 5, seed=1) == resumed.loss(Setting(0.1, momentum=0.5), 5) == 1.0
+
+
+def measurement(name, kfac_loss, cost_of_muons_loss):
+    def result(optimizer, seconds, loss):
+        losses, curve = [loss - 0.01, loss, loss + 0.01], [Point(1, 0.5, 0.9), Point(100, seconds, loss)]
+        return Result(optimizer, Setting(0.1), 2.0, 10**6, losses, [seconds] * 3, [0.0] * 3, curve)
+
+    results = {
+        "adam": result("adam", 8, 0.5),
+        "lazy adam": result("adam", 3, 0.6),
+        "muon": result("muon", 9, 0.4),
+        "kfac": result("kfac", 6, kfac_loss),
+    }
+    costs = {"adam": [Cost(25, 2)] * 3, "lazy adam": [Cost(20, 1.5)] * 3, "muon": [cost_of_muons_loss] * 3}
+    ends, common = [Point(50, 3, 0.45), Point(100, 6, kfac_loss)], {"adam": math.inf, "kfac": 0.5}
+    return Measurement(name, 100, (8,), "AUC", name == "won", results, costs, ends, common)
+
+
+WON, LOST = measurement("won", 0.38, Cost(50, 3)), measurement("lost", 0.42, None)
+
+
+def test_each_form_is_timed_to_its_own_loss_and_the_one_harder_to_beat_counts():
+    won, close, lost = map(summary.summarize, (WON, measurement("close", 0.405, None), LOST))
+    assert [own.verdict for own in (won, close, lost)] == ["lower", "level", "higher"]
+    assert won.speedups["adam"] == summary.Speedup([100 / 25] * 3, [3 / 1.5] * 3, misses=0)
+    assert (won.best, won.speedups["best"]) == ("muon", summary.Speedup([2] * 3, [3] * 3, misses=0))
+
+
+def test_a_miss_bounds_a_mean_and_no_mean_rests_on_one_task(tmp_path):
+    mean = summary.overall([*map(summary.summarize, (WON, LOST))])["best"]
+    assert (mean.steps, mean.misses) == (pytest.approx([(2 * 0.5) ** 0.5] * 3), 3)
+    assert mean.seconds == pytest.approx([(3 * 9 / 12) ** 0.5] * 3)
+    text = report.write([WON, LOST], {"adam": {"rate": 0.01}, "kfac": {"rate": 0.03}}, tmp_path)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    assert ["lost", "4.00 ± 0.00 / 2.00 ± 0.00", "missed", "missed"] in rows
+    assert ["mean of all", "4.00 ± 0.00 / 2.00 ± 0.00", *["< 1.00 ± 0.00 / 1.50 ± 0.00"] * 2] in rows
+    assert ["K-FAC is lower on", "2 of 2", ""] in rows
+    assert "deep" not in text
+    assert json.loads((tmp_path / "suite.json").read_text())["tasks"]["won"]["untuned"]["adam"] is None
+
+
+@pytest.fixture(scope="module")
+def tuned(task, tmp_path_factory):
+    """A task with one bias, as compiling is most of the time; its settings' file; and its runners."""
+
+    def loss(params, batch):
+        return kj.losses.l2_loss(params["bias"] + jnp.zeros_like(batch["targets"]), batch["targets"]).mean()
+
+    error, folder = on(loss, task.train), tmp_path_factory.mktemp("tuned")
+    task = Task(
+        "tiny", 12, (16,), task.train, lambda _: {"bias": jnp.ones(1)}, loss, error, "error", error, ("adam",)
+    )
+    runners, path = {name: Runner(task, name) for name in ("adam", "kfac")}, folder / "settings.json"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("benchmarks.suite.runner.Runner", lambda _, name, sparse: runners[name])
+        with pytest.raises(store.SettingsError, match="tiny --tune adam"):
+            tuning.tune(task, ["kfac"], path, folder)
+        tuning.tune(task, ["adam", "kfac"], path, folder)
+        yield task, path, runners
+
+
+def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_path, monkeypatch):
+    task, path, runners = tuned
+    stored, common = store.settings(task, ("adam", "kfac"), path), {"adam": {"rate": 0.001}}
+    measured = measure(task, stored, common, tmp_path)
+    assert tuning.TUNING_SEED not in SEEDS
+    for name, runner in runners.items():
+        setting = Setting.of(name, stored[name])._asdict()
+        chosen, *reported = (runner(steps=12, seed=s, **setting).loss for s in (tuning.TUNING_SEED, *SEEDS))
+        assert chosen == pytest.approx(stored[name]["loss"], abs=1e-5)
+        assert measured.results[name].losses == reported
+    assert measured.untuned == {"adam": runners["adam"](0.001, 12, SEEDS[0]).loss}
+    monkeypatch.setattr(Runner, "__call__", lambda *_, **__: pytest.fail("it trained again"))
+    assert measure(task, stored, common, tmp_path) == measured
+    with pytest.raises(pytest.fail.Exception, match="trained again"):
+        measure(task, stored, {"adam": {"rate": 0.002}}, tmp_path)
+    with pytest.raises(store.SettingsError, match="at 13 steps"):
+        store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
+
+
+def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch):
+    bests, path = {"low": 0.03 / 8, "high": 0.03 * 32}, tmp_path / "settings.json"
+
+    class Parabola:
+        def __init__(self, best, *_):
+            self.fields = ["rate"]
+            self.loss = lambda setting, steps: math.exp(math.log(setting.rate / best) ** 2)
+
+    monkeypatch.setattr(untuned, "runners", lambda task, names: {"kfac": bests[task.name]})
+    monkeypatch.setattr(tuning, "Tuner", Parabola)
+    for name in bests:
+        store.keep(path, name, "kfac", {"steps": 12, "loss": 1.0})
+    untuned.tune([dataclasses.replace(task, name=name) for name in bests], "kfac", path, tmp_path)
+    assert store.read(path)["untuned"]["kfac"] == {"rate": 0.06}  # halfway between, in the logarithm
+
+
+def test_a_task_of_tables_alone_takes_the_tables_rate_of_the_untuned_setting(task):
+    tables = dataclasses.replace(task, init=lambda _: {"embedding": jnp.zeros((3, 2))})
+    common = Setting(0.01, 9.0, 0.6, 0.99, weight_decay=2.0)
+    assert untuned.on_task(common, task, "adam") == Setting(0.01, 9.0, 0.6, 0.99)
+    assert untuned.on_task(common, tables, "adam") == Setting(0.09, 1.0, 0.6, 0.99)
+
+
+def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monkeypatch):
+    pytest.importorskip("matplotlib")
+    tqdm = pytest.importorskip("tqdm").tqdm
+    from benchmarks import flights
+
+    task, _, runners = tuned
+    monkeypatch.setattr(flights, "Runner", lambda _, name, sparse: runners["adam"])
+    # Far from the optimum Adam moves by its summed rates, so 4 times the rate needs a quarter of the steps.
+    rates = {"adam": 0.001, "muon": 0.0001, "kfac": 0.004}
+    settings = {name: {"rate": rate, "steps": 160} for name, rate in rates.items()}
+    with tqdm(total=1) as bar:
+        table, curves = flights.race(dataclasses.replace(task, steps=160), settings, bar)
+    steps = {cells[1]: cells[3] for cells in map(str.split, table.splitlines()[-3:])}
+    assert (steps["Adam"], steps["Muon"]) == ("160", "missed")
+    assert 36 <= int(steps["K-FAC"]) <= 42
+    assert curves[2].points[-1].loss <= curves[0].points[-1].loss
+
+
+def test_the_plots_draw_the_measured_curves_rates_and_speedups(tmp_path, monkeypatch):
+    figure = pytest.importorskip("matplotlib.figure")
+    from benchmarks.suite import plots
+
+    tried = [(0.1, 3, 0.6), (0.1, 9, 0.8), (0.2, 3, 0.5), (0.4, 3, None)]
+    tried = [[*Setting(rate, scale, 0.9), loss] for rate, scale, loss in tried]
+    trials = {"adam": {"rate": 0.2, "table_scale": 3, "trials": tried}}
+    saved, save = {}, figure.Figure.savefig
+    monkeypatch.setattr(
+        figure.Figure, "savefig", lambda self, path: (saved.update({path.stem: self}), save(self, path))
+    )
+    plots.write([WON, LOST], {"won": trials, "lost": trials}, tmp_path)
+
+    def lines(name):
+        return {line.get_label(): line.get_xydata() for line in saved[name].axes[0].lines}
+
+    np.testing.assert_allclose(lines("suite-steps")["K-FAC, runs' ends"], [[50, 0.45], [100, 0.38]])
+    np.testing.assert_allclose(lines("suite-seconds")["lazy Adam"], [[0.5, 0.9], [3, 0.6]])
+    np.testing.assert_allclose(lines("suite-rates")["Adam"], [[0.1, 0.6], [0.2, 0.5], [0.4, np.nan]])
+    labels = [text.get_text() for text in saved["suite-speedups"].axes[0].texts]
+    assert labels == ["2.00", "2.00", "3.00", "missed"]
+    assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(saved)
