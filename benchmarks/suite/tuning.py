@@ -64,13 +64,25 @@ class Tuner:
             "trials": [[*map(_short, (*setting, tried[setting]))] for setting in sorted(tried)],
         }
 
+    def retune(self, steps: int, near: dict[str, Any]) -> dict[str, Any]:
+        """`tune`, from a setting that is nearly right. A lone rate then moves by √2, in fewer runs."""
+        if self.fields != ["rate"]:
+            return self.tune(steps, near)
+
+        def setting(index: search.Index) -> Setting:
+            return Setting(lattice.DEFAULT_RATE * 2 ** (index[0] / 2))
+
+        start = round(2 * math.log2(near["rate"] / lattice.DEFAULT_RATE))
+        best = setting(search.descend(lambda index: self.loss(setting(index), steps), (start,)))
+        return rounded({"rate": best.rate}) | {"steps": steps, "loss": round(self.loss(best, steps), 6)}
+
     def lengths(self, targets: Iterable[float], full: dict[str, Any]) -> list[dict[str, Any]]:
         """The best setting at each length on the way to the targets. `full` is the one at the budget."""
         tuned = {full["steps"]: full}
 
         def loss(steps: int) -> float:
             if steps not in tuned:
-                tuned[steps] = self.tune(steps, start=nearest(tuned.values(), steps))
+                tuned[steps] = self.retune(steps, nearest(tuned.values(), steps))
             return tuned[steps]["loss"]
 
         for target in targets:

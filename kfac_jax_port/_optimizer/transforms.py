@@ -104,7 +104,8 @@ def kfac(
 
     Args:
         learning_rate: The RMS change of each layer's output in a step, or a schedule of it. Start
-            with 0.03. A decoder onto a vocabulary steps farther.
+            with 0.03 from scratch, and with a tenth of that for many epochs or for fine-tuning; the
+            manual has a table. A decoder onto a vocabulary steps farther.
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
