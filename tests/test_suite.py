@@ -272,6 +272,23 @@ def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
 
 
+def test_a_task_that_is_no_race_has_a_verdict_and_is_in_no_mean(tuned, tmp_path):
+    task, path, _ = tuned
+    measured = measure(dataclasses.replace(task, races=False), store.read(path)["tiny"], {}, tmp_path)
+    assert (measured.costs, [end.steps for end in measured.ends]) == ({}, [12])
+    plain = dataclasses.replace(LOST, task="plain", costs={})
+    assert summary.summarize(plain) == summary.Summary("muon", {}, "higher")
+    races, rest = report.write([WON, LOST, plain], {}, tmp_path).split("## At the same")
+    assert report.write([WON, LOST], {}, tmp_path).startswith(races)
+    assert "plain" in rest
+
+
+def test_a_lone_rate_is_retuned_in_steps_of_root_two(tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning.Tuner, "loss", lambda _, setting, steps: abs(math.log(setting.rate / 0.01)))
+    found = tuning.Tuner(tuned[2]["kfac"], tmp_path).retune(5, {"rate": 0.06})
+    assert (found["rate"], found["steps"]) == (pytest.approx(0.03 / 8**0.5, rel=1e-5), 5)
+
+
 def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch):
     bests, path = {"low": 0.03 / 8, "high": 0.03 * 32}, tmp_path / "settings.json"
 

@@ -45,7 +45,7 @@ class Measurement:
     metric: str
     deep: bool
     results: dict[str, Result]  # by form
-    costs: dict[str, list[Cost | None]]  # by baseline's form: K-FAC's to reach its loss, on each seed
+    costs: dict[str, list[Cost | None]]  # in a race, by baseline's form: K-FAC's to reach its loss, a seed
     ends: list[Point]  # of K-FAC's runs of each length, on the first seed
     untuned: dict[str, float]  # by optimizer: the first seed's loss at its one setting for the whole suite
 
@@ -88,12 +88,12 @@ def _measure(
     def costs(form: str) -> list[Cost | None]:
         return [ladder.cost(own["kfac"].point, own[form].point(task.steps).loss, task.steps) for own in seeds]
 
-    baselines = [form for form in forms if form != "kfac"]
+    rivals = [form for form in forms if form != "kfac" and task.races]
     for seed in SEEDS:
         every = -(-task.steps // _CURVE_POINTS) if seed == SEEDS[0] else None
         own = {f: Ladder(forms[f], settings[f], seed, every, functools.partial(show, f, seed)) for f in forms}
         seeds.append(own)
-        for form in baselines:  # makes the runs; their costs are read once they are timed again
+        for form in rivals:  # makes the runs; their costs are read once they are timed again
             costs(form)
         ladder.retime(list(own.values()))
 
@@ -128,7 +128,7 @@ def _measure(
         task.metric,
         task.deep,
         results,
-        costs={form: costs(form) for form in baselines},
+        costs={form: costs(form) for form in rivals},
         ends=[*map(first.point, sorted(first.runs))],
         untuned={name: untuned_loss(name) for name in common if name in forms},
     )

@@ -109,4 +109,4 @@ def write(measurements: list[Measurement], settings: dict[str, Any], folder: Pat
             curves.append(Curve("kfac", m.ends, are_ends=True))
             _curves(axes, m.task, curves, x)
         figure.savefig(folder / f"suite-{x}.png")
-    _speedups(measurements, folder / "suite-speedups.png")
+    _speedups([m for m in measurements if m.costs], folder / "suite-speedups.png")

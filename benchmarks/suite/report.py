@@ -62,7 +62,7 @@ def _means(measurements: list[Measurement]) -> dict[str, dict[str, Speedup]]:
 
 def _speedups(measurements: list[Measurement]) -> str:
     means = _means(measurements)
-    rows = {m.task: summarize(m).speedups for m in measurements} | means
+    rows = {m.task: summarize(m).speedups for m in measurements if m.costs} | means
     rivals = [name for name in _RIVALS if any(name in row for row in rows.values())]
     return table(
         ["task", *(_RIVALS[name] for name in rivals)],

@@ -23,7 +23,7 @@ class Speedup:
 @dataclasses.dataclass(frozen=True)
 class Summary:
     best: str  # the baseline's form with the lowest final loss
-    speedups: dict[str, Speedup]  # by optimizer, and under "best"
+    speedups: dict[str, Speedup]  # by optimizer, and under "best"; empty unless the task is a race
     verdict: str  # K-FAC's final loss is "lower" than that one, "level" within the spread, or "higher"
 
 
@@ -51,12 +51,14 @@ def _against(m: Measurement, optimizer: str) -> Speedup:
 
 
 def summarize(m: Measurement) -> Summary:
-    best = min(m.costs, key=lambda form: m.results[form].loss)
+    best = min((form for form in m.results if form != "kfac"), key=lambda form: m.results[form].loss)
     speedups = {m.results[form].optimizer: _against(m, m.results[form].optimizer) for form in m.costs}
     ours, theirs = m.results["kfac"], m.results[best]
     level = abs(ours.loss - theirs.loss) <= max(spread(ours.losses), spread(theirs.losses))
     verdict = "level" if level else "lower" if ours.loss < theirs.loss else "higher"
-    return Summary(best, speedups | {"best": speedups[theirs.optimizer]}, verdict)
+    if speedups:
+        speedups["best"] = speedups[theirs.optimizer]
+    return Summary(best, speedups, verdict)
 
 
 def overall(summaries: list[Summary]) -> dict[str, Speedup]:

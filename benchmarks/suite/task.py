@@ -30,6 +30,7 @@ class Task:
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
     large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
     decays: bool = False  # it is trained with weight decay
+    races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
 
     @functools.cached_property

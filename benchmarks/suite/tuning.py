@@ -14,7 +14,7 @@ from benchmarks.suite.runner import Runner, forms, runners
 from benchmarks.suite.task import Task
 
 TUNING_SEED = 0
-MAIN_TASK = "flights-epochs"  # of `benchmarks.flights`, where Muon too has to reach Adam's loss
+MAIN_TASK = "flights-4096"  # of `benchmarks.flights`, where Muon too has to reach Adam's loss
 START: dict[str, dict[str, Any]] = {
     "adam": {"rate": 0.015, "table_scale": 3, "momentum": 0.6, "beta2": 0.99, "weight_decay": 1},
     "adagrad": {"rate": 0.06, "table_scale": 3, "weight_decay": 0.25},
@@ -110,8 +110,8 @@ def tune(
     """Tunes those of `optimizers` that the task has, from their settings in `path`, and stores them there."""
     for optimizer in (name for name in (*task.baselines, "kfac") if name in optimizers):
         for form, runner in runners(task, [optimizer]).items():
-            races = (task.name, form) == (MAIN_TASK, "muon")
-            rivals = task.baselines if optimizer == "kfac" else ("adam",) * races
+            chases_adam = (task.name, form) == (MAIN_TASK, "muon")
+            rivals = task.baselines if optimizer == "kfac" and task.races else ("adam",) * chases_adam
             stored = store.settings(task, rivals, path)
             tuner = Tuner(runner, cache, log)
             tuned = tuner.tune(task.steps, start=stored.get(form) or stored.get(optimizer))

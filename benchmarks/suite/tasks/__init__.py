@@ -1,4 +1,4 @@
-"""The tasks. Each budget ends where the tuned baselines still improve."""
+"""The tasks. The budget of a race ends where the tuned baselines still improve."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,9 +19,10 @@ def _variant(base: str, **changes: Any) -> Builder:
 TASKS: dict[str, Builder] = {
     "flights-1024": lambda name, _: flights.build(name, steps=280, batch_size=1024),
     "flights-8192": lambda name, _: flights.build(name, steps=35, batch_size=8192),
-    "flights-epochs": lambda name, _: dataclasses.replace(
-        flights.build(name, steps=350, batch_size=4096, crosses=False), decays=True
+    "flights-4096": lambda name, _: dataclasses.replace(
+        flights.build(name, steps=88, batch_size=4096, crosses=False), decays=True
     ),
+    "flights-epochs": _variant("flights-4096", steps=350, races=False),
     "gowalla": gowalla.build,
     "clinc150": clinc150.build,
     "movielens": movielens.build,
@@ -34,8 +35,8 @@ TASKS: dict[str, Builder] = {
     "kjv-chars-384": _variant("kjv-chars", steps=110, batch_shape=(384,), baselines=_WITHOUT_ADAGRAD),
     "autoencoder": autoencoder.build,
 }
-# flights-1024 says what flights-8192 does, so it runs only by name.
-SUITE = [name for name in TASKS if name != "flights-1024"]
+# These two run only by name, so that one data set does not count thrice in a mean.
+SUITE = [name for name in TASKS if name not in ("flights-1024", "flights-4096")]
 
 
 def load(name: str, folder: str | Path = "data") -> Task:

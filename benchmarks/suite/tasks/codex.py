@@ -59,7 +59,7 @@ def build(name: str, folder: Path) -> Task:
     validation = np.random.default_rng(0).permutation(validation)[: len(validation) // _GROUP * _GROUP]
     return Task(
         name,
-        100,
+        50,
         (64, _GROUP),
         examples(train),
         init=lambda key: model.init(key, *train[:1].T),
