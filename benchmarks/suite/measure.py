@@ -93,7 +93,9 @@ def _measure(
         every = -(-task.steps // _CURVE_POINTS) if seed == SEEDS[0] else None
         own = {f: Ladder(forms[f], settings[f], seed, every, functools.partial(show, f, seed)) for f in forms}
         seeds.append(own)
-        for form in rivals:  # makes the runs; their costs are read once they are timed again
+        for runs in own.values():
+            runs.point(task.steps)
+        for form in rivals:  # makes K-FAC's other runs; their costs are read once they are timed again
             costs(form)
         ladder.retime(list(own.values()))
 
