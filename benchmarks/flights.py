@@ -20,7 +20,7 @@ from benchmarks.suite.tuning import MAIN_TASK
 
 _OPTIMIZERS = ("adam", "muon", "kfac")
 _FIRST_RUNG = -4  # the search starts at a quarter of Adam's steps, which spares the long runs
-_EVERY = 25  # steps between evaluations, which are not timed
+_EVERY = 8  # steps between evaluations, which are not timed
 
 
 def race(task: Task, settings: dict[str, Any], bar: tqdm) -> tuple[str, list[plots.Curve]]:

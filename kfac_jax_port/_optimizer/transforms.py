@@ -104,7 +104,7 @@ def kfac(
 
     Args:
         learning_rate: The RMS change of each layer's output in a step, or a schedule of it. Start
-            with 0.03 from scratch, and with a tenth of that for many epochs or for fine-tuning; the
+            with 0.03 for a short run from scratch, 0.003 for fine-tuning and 0.001 for many epochs; the
             manual has a table. A decoder onto a vocabulary steps farther.
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
