@@ -148,6 +148,18 @@ def test_a_long_window_takes_memory_like_adam():
     assert temporaries(kj.kfac(0.03, loss_fn, x)) < min(10 * temporaries(optax.adam(0.1)), patches / 3)
 
 
+def test_a_refresh_holds_a_large_softmax_only_twice():
+    params, x = {"hidden": jnp.ones((8, 8)), "decoder": jnp.ones((8, 2048))}, jnp.ones((2048, 8))
+
+    def loss_fn(params, x):
+        logits = jnp.tanh(x @ params["hidden"]) @ params["decoder"]
+        return kj.losses.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(2048)).mean()
+
+    tx = kj.kfac(0.03, loss_fn, x)
+    compiled = make_step(tx, loss_fn).lower(params, tx.init(params), x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * 2048 * 2048 * x.itemsize
+
+
 @pytest.mark.parametrize(
     ("make", "shape", "layer"),
     [

@@ -82,17 +82,17 @@ def tagged(
     weights = [weight * abs(scale) for weight, scale in zip(weights, scale_values, strict=True)]
     signs = [_signs(*pair, seed + i, axis_name) for i, pair in enumerate(zip(marks, outputs, strict=True))]
 
-    def along(directions: Sequence[jax.Array]) -> PyTree:
-        return one_pass([_root(*parts) for parts in zip(marks, outputs, weights, directions, strict=True)])
+    def along(chosen: Sequence[Any]) -> PyTree:
+        return one_pass([_root(*own) for own in zip(marks, outputs, weights, signs, chosen, strict=True)])
 
     if estimator == "sampled":
-        totals = along(signs)
+        totals = along([True] * len(marks))
     else:
         few = sum(o.size for o in outputs) <= _EXHAUSTIVE
         slots, count = _slots(marks, outputs, few or not set(probed).isdisjoint(program.body.inputs))
 
         def column(index: Any) -> PyTree:
-            return along([jnp.where(slot == index, sign, 0) for slot, sign in zip(slots, signs, strict=True)])
+            return along([slot == index for slot in slots])
 
         totals = jax.lax.fori_loop(
             1, count, lambda i, total: jax.tree.map(operator.add, total, column(i)), column(0)
@@ -100,18 +100,20 @@ def tagged(
     return Passes(taps, totals, _noise(program, weights, outputs))
 
 
-def _root(step: Step, prediction: jax.Array, weight: jax.Array, direction: jax.Array) -> jax.Array:
-    """`S·direction`, where `SSᵀ` is the weighted loss's Hessian in the prediction."""
+def _root(step: Step, prediction: jax.Array, weight: jax.Array, signs: jax.Array, chosen: Any) -> jax.Array:
+    """`S·v`, where `SSᵀ` is the weighted loss's Hessian in the prediction, and `v` holds the chosen signs."""
     prediction, root = widened(prediction), jnp.sqrt(weight)
     if step.params["distribution"] == "normal":
-        return root * direction
+        return root * jnp.where(chosen, signs, 0)
     if step.params["distribution"] == "bernoulli":
-        value = direction * jnp.sqrt(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
-        return jnp.where(root > 0, root * value, 0)
+        value = signs * jnp.sqrt(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
+        return jnp.where(chosen & (root > 0), root * value, 0)
+    # A product with the signs would keep them in a third array of the logits' size; copysign is fused.
     top = prediction.max(-1, keepdims=True)
-    halves = jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2)
-    roots = halves * jax.lax.rsqrt(jnp.maximum(jnp.sum(halves * halves, -1, keepdims=True), 1))  # √p
-    value = roots * (direction - roots * jnp.sum(roots * direction, -1, keepdims=True))
+    halves = jnp.copysign(jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
+    roots = halves * jax.lax.rsqrt(jnp.maximum(jnp.sum(halves * halves, -1, keepdims=True), 1))  # ±√p
+    own = jnp.where(chosen, roots, 0)
+    value = own - roots * roots * own.sum(-1, keepdims=True)
     return jnp.where(root[..., None] > 0, root[..., None] * value, 0)
 
 
