@@ -289,20 +289,31 @@ def test_a_lone_rate_is_retuned_in_steps_of_root_two(tuned, tmp_path, monkeypatc
     assert (found["rate"], found["steps"]) == (pytest.approx(0.03 / 8**0.5, rel=1e-5), 5)
 
 
-def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch):
-    bests, path = {"low": 0.03 / 8, "high": 0.03 * 32}, tmp_path / "settings.json"
+@pytest.mark.parametrize(
+    ("excesses", "expected"),
+    [
+        # Parabolas in the octaves from 0.03: the best is halfway between.
+        ({-3: lambda x: (x + 3) ** 2, 5: lambda x: (x - 5) ** 2}, 0.06),
+        # The first task has collapsed at the start and at both its neighbours.
+        ({-3: lambda x: float(x > -2), 0: lambda x: x**2 / 100}, 0.0075),
+        # The same, but saving it costs the second task more.
+        ({-4: lambda x: float(x > -4), 0: lambda x: min(x**2, 2)}, 0.03),
+    ],
+)
+def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch, excesses, expected):
+    path = tmp_path / "settings.json"
 
-    class Parabola:
-        def __init__(self, best, *_):
+    class Landscape:
+        def __init__(self, excess, *_):
             self.fields = ["rate"]
-            self.loss = lambda setting, steps: math.exp(math.log(setting.rate / best) ** 2)
+            self.loss = lambda setting, steps: math.exp(excess(math.log2(setting.rate / 0.03)))
 
-    monkeypatch.setattr(untuned, "runners", lambda task, names: {"kfac": bests[task.name]})
-    monkeypatch.setattr(tuning, "Tuner", Parabola)
-    for name in bests:
-        store.keep(path, name, "kfac", {"steps": 12, "loss": 1.0})
-    untuned.tune([dataclasses.replace(task, name=name) for name in bests], "kfac", path, tmp_path)
-    assert store.read(path)["untuned"]["kfac"] == {"rate": 0.06}  # halfway between, in the logarithm
+    monkeypatch.setattr(untuned, "runners", lambda task, names: {"kfac": excesses[int(task.name)]})
+    monkeypatch.setattr(tuning, "Tuner", Landscape)
+    for octave in excesses:
+        store.keep(path, str(octave), "kfac", {"steps": 12, "loss": 1.0, "rate": 0.03 * 2**octave})
+    untuned.tune([dataclasses.replace(task, name=str(octave)) for octave in excesses], "kfac", path, tmp_path)
+    assert store.read(path)["untuned"]["kfac"] == {"rate": expected}
 
 
 def test_a_task_of_tables_alone_takes_the_tables_rate_of_the_untuned_setting(task):
