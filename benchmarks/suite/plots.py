@@ -34,7 +34,14 @@ def _finish(axes: Axes, title: str, x: str, low: float, high: float) -> None:
     if low < high < math.inf:
         axes.set_ylim(low - 0.05 * (high - low), high)
     axes.grid(alpha=0.25)
-    axes.legend(fontsize="small")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    """With one legend above the panels, where it hides no curve."""
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    columns = 3 * min(len(figure.axes), 4)
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=columns)
+    figure.savefig(path)
 
 
 def _curves(axes: Axes, title: str, curves: list[Curve], x: str) -> None:
@@ -56,7 +63,7 @@ def training(title: str, curves: list[Curve], path: Path) -> None:
     figure, panels = _panels(2)
     for axes, x in zip(panels, ("steps", "seconds"), strict=True):
         _curves(axes, title, curves, x)
-    figure.savefig(path)
+    _save(figure, path)
 
 
 def _rates(axes: Axes, task: str, settings: dict[str, Any]) -> None:
@@ -108,5 +115,5 @@ def write(measurements: list[Measurement], settings: dict[str, Any], folder: Pat
             curves = [Curve(form, own.curve) for form, own in m.results.items()]
             curves.append(Curve("kfac", m.ends, are_ends=True))
             _curves(axes, m.task, curves, x)
-        figure.savefig(folder / f"suite-{x}.png")
+        _save(figure, folder / f"suite-{x}.png")
     _speedups([m for m in measurements if m.costs], folder / "suite-speedups.png")
