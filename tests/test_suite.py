@@ -293,11 +293,9 @@ def test_a_lone_rate_is_retuned_in_steps_of_root_two(tuned, tmp_path, monkeypatc
     ("excesses", "expected"),
     [
         # Parabolas in the octaves from 0.03: the best is halfway between.
-        ({-3: lambda x: (x + 3) ** 2, 5: lambda x: (x - 5) ** 2}, 0.06),
-        # The first task has collapsed at the start and at both its neighbours.
-        ({-3: lambda x: float(x > -2), 0: lambda x: x**2 / 100}, 0.0075),
-        # The same, but saving it costs the second task more.
-        ({-4: lambda x: float(x > -4), 0: lambda x: min(x**2, 2)}, 0.03),
+        ({-3: lambda x: (x + 3) ** 2 / 100, 5: lambda x: (x - 5) ** 2 / 100}, 0.06),
+        # The first task has collapsed, and does not drag the second from its best.
+        ({-4: lambda x: (x + 4) ** 2, 1: lambda x: (x - 1) ** 2 / 100}, 0.06),
     ],
 )
 def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch, excesses, expected):
@@ -311,7 +309,7 @@ def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, mon
     monkeypatch.setattr(untuned, "runners", lambda task, names: {"kfac": excesses[int(task.name)]})
     monkeypatch.setattr(tuning, "Tuner", Landscape)
     for octave in excesses:
-        store.keep(path, str(octave), "kfac", {"steps": 12, "loss": 1.0, "rate": 0.03 * 2**octave})
+        store.keep(path, str(octave), "kfac", {"steps": 12, "loss": 1.0})
     untuned.tune([dataclasses.replace(task, name=str(octave)) for octave in excesses], "kfac", path, tmp_path)
     assert store.read(path)["untuned"]["kfac"] == {"rate": expected}
 

@@ -1,10 +1,8 @@
 """Each optimizer's one setting for the whole suite, which is how most people run it."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 
 from benchmarks.suite import lattice, store, tuning
 from benchmarks.suite.optimizers import Setting
@@ -14,7 +12,7 @@ from benchmarks.suite.task import Task
 SECTION = "untuned"  # of the settings, beside the tasks
 OPTIMIZERS = ("adam", "adagrad", "muon", "soap", "kfac")
 _FIXED = ("beta2", "decoder_scale")  # they matter least, and each trial is a pass over the suite
-_COLLAPSED = math.log(1.5)
+_MOST_EXCESS = math.log(1.5)  # or one task that collapses would choose the setting for all
 
 
 def on_task(setting: Setting, task: Task, optimizer: str) -> Setting:
@@ -31,35 +29,25 @@ def tune(
     """Stores the setting with the least mean excess, in log loss, over each task's own best."""
     own = [task for task in suite if optimizer in (*task.baselines, "kfac")]
     tuners = [tuning.Tuner(runners(task, [optimizer])[optimizer], cache, log) for task in own]
-    bests = [store.settings(task, [optimizer], path)[optimizer] for task in own]
-    fields = {name for tuner in tuners for name in tuner.fields}
+    floors = [store.settings(task, [optimizer], path)[optimizer]["loss"] for task in own]
+    least = math.inf
 
-    def excesses(setting: Setting) -> Iterator[float]:
-        for task, tuner, tuned in zip(own, tuners, bests, strict=True):
+    def excess(setting: Setting) -> float:
+        nonlocal least
+        total = 0.0
+        for task, tuner, floor in zip(own, tuners, floors, strict=True):
             loss = tuner.loss(on_task(setting, task, optimizer), task.steps)
-            yield max(0.0, math.log(loss / tuned["loss"]))
+            total += min(max(0.0, math.log(loss / floor)), _MOST_EXCESS)
+            if total > least:  # it has lost, so spare the later tasks, which cost more
+                break
+        least = min(least, total)
+        return total
 
-    def descend(start: Setting) -> Setting:
-        least = math.inf
-
-        def excess(setting: Setting) -> float:
-            nonlocal least
-            for total in itertools.accumulate(excesses(setting)):
-                if total > least:  # it has lost, so spare the later tasks, which cost more
-                    break
-            least = min(least, total)
-            return total
-
-        return lattice.best(excess, start, fields.difference(_FIXED))
-
+    fields = {name for tuner in tuners for name in tuner.fields}
     start = store.read(path).get(SECTION, {}).get(optimizer) or tuning.START[optimizer]
-    best = descend(Setting.of(optimizer, {k: v for k, v in start.items() if k in fields}))
-    worst, rate = max(zip(excesses(best), (tuned["rate"] for tuned in bests), strict=True))
-    if worst > _COLLAPSED:  # such a task gives no slope to follow, so start again from its own rate
-        scale = best.table_scale * (best.rate / rate if "table_scale" in fields else 1)
-        other = descend(best._replace(rate=rate, table_scale=scale))
-        best = min(best, other, key=lambda setting: sum(excesses(setting)))
-    log(f"untuned {optimizer}: best rate {best.rate:.3g}, mean excess {fmean(excesses(best)):.2%}")
+    first = Setting.of(optimizer, {k: v for k, v in start.items() if k in fields})
+    best = lattice.best(excess, first, fields.difference(_FIXED))
+    log(f"untuned {optimizer}: best rate {best.rate:.3g}, mean excess {least / len(own):.2%}")
     store.keep(
         path, SECTION, optimizer, tuning.rounded({k: v for k, v in best._asdict().items() if k in fields})
     )
