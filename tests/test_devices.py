@@ -85,6 +85,24 @@ def test_four_devices_give_the_update_of_one(mode, name, spec, sparse):
     assert params["table"].sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
 
 
+@pytest.mark.parametrize("estimator", ["sampled", "exact"])
+def test_each_distribution_has_the_curvature_of_one_device_on_an_explicit_mesh(estimator):
+    def loss(w, x):
+        logits, targets = x @ w, jax.nn.softmax(x[:, :3])
+        kinds = kj.losses.softmax_cross_entropy, kj.losses.sigmoid_binary_cross_entropy, kj.losses.l2_loss
+        return sum(kind(logits, targets).mean() for kind in kinds)
+
+    @jax.jit
+    def update(w, x):
+        tx = kj.kfac(0.03, loss, x, estimator=estimator)
+        return tx.update(jax.grad(loss)(w, x), tx.init(w), w, batch=x)[0]
+
+    w, x = normal(0, 4, 3), normal(1, 8, 4)
+    expected = np.asarray(update(w, x))
+    with jax.set_mesh(make_mesh("explicit")):
+        np.testing.assert_allclose(update(w, jax.device_put(x, P("x"))), expected, atol=1e-6)
+
+
 def untagged(params, batch):
     return loss_fn(params, batch, optax.losses)
 

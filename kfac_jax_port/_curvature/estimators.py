@@ -108,6 +108,8 @@ def _root(step: Step, prediction: jax.Array, weight: jax.Array, signs: jax.Array
     if step.params["distribution"] == "bernoulli":
         value = signs * jnp.sqrt(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
         return jnp.where(chosen & (root > 0), root * value, 0)
+    nothing = jnp.zeros_like(prediction, bool)  # on an explicit mesh, a choice must be sharded like its cases
+    signs, chosen = signs + nothing, chosen | nothing
     # A product with the signs would keep them in a third array of the logits' size; copysign is fused.
     top = prediction.max(-1, keepdims=True)
     halves = jnp.copysign(jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
