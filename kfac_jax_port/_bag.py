@@ -9,7 +9,8 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import widen
+from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._rows import integers, widen
 from kfac_jax_port._tracing.pool import Pooling, pool
 from kfac_jax_port._trees import working_dtype
 
@@ -29,6 +30,7 @@ def check_bag_options(num_rows: int, width: int, combiner: str, max_norm: float 
         raise ValueError(f"`max_norm` is {max_norm}. Give a positive number that is not traced, or None.")
 
 
+@with_default_promotion
 def embedding_bag(
     table: jax.Array,
     ids: Any,
@@ -51,9 +53,9 @@ def embedding_bag(
         weights: One for each id.
         combiner: `"sum"`; `"mean"`, which divides by the sum of the weights; `"sqrtn"`, which divides
             by the root of the sum of their squares; or `"max"`, which takes no weights.
-        padding_id: An id to leave out.
+        padding_id: An id to leave out. Negative ids always are, so −1 is not the last row as in PyTorch.
         max_norm: Rows that are longer are scaled to this length as they are read. The table stays.
-        offsets: Where each bag starts in flat `ids`, in ascending order. The last bag runs to the end.
+        offsets: Where each bag starts in flat `ids`, ascending from 0. The last bag runs to the end.
             Fill `ids` up to a fixed size with padding, so that batches do not recompile.
 
     Returns:
@@ -85,13 +87,15 @@ def embedding_bag(
     else:
         ids, weights, bags, shape = _from_arrays(ids, weights, offsets)
     num_bags = math.prod(shape)
-    if ids.size == 0 or num_bags == 0:
-        return jnp.zeros((*shape, *table.shape[1:]), table.dtype)
+    if ids.size == 0 or num_bags == 0:  # as JAX does it for `table[ids]`, which the tracer knows
+        return (
+            jnp.zeros((num_bags, 0, *table.shape[1:]), table.dtype).sum(1).reshape(*shape, *table.shape[1:])
+        )
 
     ids = widen(ids, num_rows)
     present = ids < num_rows
     if padding_id is not None:
-        present &= ids != padding_id
+        present &= ids != widen(integers("padding_id", padding_id), num_rows)
     if bags:
         present &= bags[0] < num_bags
     weights = jnp.where(present, weights.astype(working_dtype(table.dtype)), 0)
@@ -115,7 +119,7 @@ _Entries = tuple[jax.Array, jax.Array, tuple[jax.Array, ...], tuple[int, ...]]
 
 def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
     """Ids, weights, the bag of each if they are ragged, and the shape of the bags."""
-    ids = _integers("ids", ids)
+    ids = integers("ids", ids)
     weights = jnp.ones_like(ids, jnp.float32) if weights is None else jnp.asarray(weights)
     if weights.shape != ids.shape:
         raise ValueError(
@@ -128,21 +132,25 @@ def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
             )
         flat = (math.prod(ids.shape[:-1]), ids.shape[-1])
         return ids.reshape(flat), weights.reshape(flat), (), ids.shape[:-1]
-    starts = _integers("offsets", offsets)
+    starts = integers("offsets", offsets)
     if ids.ndim != 1 or starts.ndim != 1:
         raise ValueError(
             f"`ids` has shape {ids.shape} and `offsets` {starts.shape}. With offsets, both must be flat."
         )
-    if not isinstance(offsets, jax.core.Tracer):
-        known = np.asarray(offsets, np.int64)
-        if (np.diff(known, prepend=0, append=len(ids)) < 0).any():
-            raise ValueError(f"`offsets` is {known}. They must ascend, from 0 to at most the {len(ids)} ids.")
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(offsets)):
+        known = np.asarray(offsets).astype(np.int64)
+        if known[:1].any() or (np.diff(known, append=len(ids)) < 0).any():
+            raise ValueError(
+                f"`offsets` is {known}, so some ids would be in no bag or in the wrong one. They must ascend "
+                f"from 0 to at most the {len(ids)} ids."
+            )
+    starts = jnp.where(starts < 0, 0, widen(starts, len(ids)))
 
     def bags_of(starts: jax.Array) -> jax.Array:
         opened = jnp.cumsum(jax.ops.segment_sum(jnp.ones_like(starts), starts, len(ids)), dtype=jnp.int32)
         return jnp.where(opened > 0, opened - 1, len(starts))
 
-    return ids, weights, (placement.auto_sharded(bags_of, starts.astype(jnp.int32)),), starts.shape
+    return ids, weights, (placement.auto_sharded(bags_of, starts),), starts.shape
 
 
 def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
@@ -160,13 +168,6 @@ def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
         bags, inside = bags * size + coordinate, inside & (coordinate < size)
     weights = jnp.broadcast_to(matrix.data, bags.shape)
     return matrix.indices[:, -1], weights, (jnp.where(inside, bags, math.prod(shape)),), shape
-
-
-def _integers(name: str, value: Any) -> jax.Array:
-    array = jnp.asarray(value)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"`{name}` has dtype {array.dtype}, but must be integers. Cast them to int32.")
-    return array
 
 
 def _divided(weights: jax.Array, bags: tuple[jax.Array, ...], num_bags: int, root: bool) -> jax.Array:

@@ -1,12 +1,27 @@
 """Checks of arguments, with errors that name the value, the cause and the remedy."""
 
+import functools
 import inspect
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+
+def with_default_promotion(fn: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """For each way into the library. A user's strict promotion is meant for the user's code, not for ours."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return fn(*args, **kwargs)
+
+    return wrapped
 
 
 def check_flag(name: str, value: Any) -> None:
@@ -29,6 +44,13 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf, *, be
         )
         negative = ", which is negative" if number < 0 else ""
         raise ValueError(f"`{name}` is {value}{negative}. It must be {allowed}.")
+
+
+def check_whole(name: str, value: Any) -> None:
+    if not isinstance(value, jax.core.Tracer) and value != int(value):
+        raise ValueError(
+            f"`{name}` is {value}, but must be a whole number. Round it, say to {round(float(value))}."
+        )
 
 
 def check_loss_fn(loss_fn: Any) -> None:

@@ -59,6 +59,20 @@ def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
 
 
+@jax.custom_jvp
+def root(values: jax.Array) -> jax.Array:
+    """The square root, whose derivative at zero is taken to be zero. Padding would else make tangents NaN."""
+    return jnp.sqrt(values)
+
+
+root.defjvps(lambda tangent, result, _: tangent * ratio(jnp.full_like(result, 0.5), result))
+
+
+def length(arrays: jax.Array, axis: int | None = None) -> jax.Array:
+    """The Euclidean norm."""
+    return root(jnp.sum(arrays * arrays, axis))
+
+
 def newest_share(decay: Any, count: jax.Array) -> jax.Array:
     """The weight of the latest of `count` values in a debiased exponential average: exactly 1 at first."""
     return jnp.where((decay < 1) & (count > 1), ratio(jnp.asarray(1 - decay), 1 - decay**count), 1 / count)
@@ -102,7 +116,8 @@ def largest(arrays: jax.Array) -> jax.Array:
 def norm(arrays: jax.Array) -> jax.Array:
     """Along the last axis, also where the squares would overflow or vanish."""
     top = jax.lax.stop_gradient(abs(arrays).max(-1, initial=jnp.finfo(arrays.dtype).tiny))
-    return top * jnp.sqrt(jnp.sum((arrays / top[..., None]) ** 2, -1))
+    top = jnp.where(top == jnp.finfo(arrays.dtype).tiny, 1, top)  # or the tangent of zeros would overflow
+    return top * length(arrays / top[..., None], -1)
 
 
 def norms(matrices: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -135,23 +150,3 @@ def cut(stack: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
 def inner(a: jax.Array, b: jax.Array) -> jax.Array:
     """The inner product of each pair along the first axis."""
     return jnp.sum(a * b, axis=tuple(range(1, a.ndim)))
-
-
-def eigen(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """Eigenvalues, with what is below rounding error set to zero, and a full factor's eigenvectors."""
-    if not is_full(factor):
-        return factor, None
-    values, vectors = _eigh(factor)
-    return jnp.where(values < jnp.finfo(factor.dtype).eps * values[:, -1:], 0, values), vectors
-
-
-def _eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """On a CPU the matrices go one by one.
-
-    A batched LAPACK call waits for XLA's thread pool from one of the pool's own threads, so as many such
-    calls as there are cores hang for good.
-    """
-    with jax.default_matmul_precision("highest"):
-        return jax.lax.platform_dependent(
-            matrices, cpu=lambda stack: jax.lax.map(jnp.linalg.eigh, stack), default=jnp.linalg.eigh
-        )

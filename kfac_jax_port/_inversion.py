@@ -6,7 +6,8 @@ in XLA's own operations.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,16 @@ def _invert(stack: jax.Array) -> jax.Array:
 
     jitter = jnp.full_like(stack[:, 0, 0], _JITTER * jnp.finfo(stack.dtype).eps)
     return jax.lax.while_loop(failed, attempt, (jnp.int32(0), jitter, jnp.full_like(stack, jnp.nan)))[2]
+
+
+def for_each_matrix(fn: Callable[..., Any], *stacks: jax.Array) -> Any:
+    """`vmap(fn)`, for a function that calls LAPACK. On a CPU the matrices go one by one, under `vmap` too.
+
+    A batched LAPACK call waits for XLA's thread pool from one of the pool's own threads, so as many such
+    calls as there are cores hang for good.
+    """
+    in_turn = jax.custom_batching.sequential_vmap(fn)
+    return jax.lax.platform_dependent(*stacks, cpu=jax.vmap(in_turn), default=jax.vmap(fn))
 
 
 def inverse_of(stack: jax.Array) -> jax.Array:

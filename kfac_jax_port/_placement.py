@@ -156,6 +156,13 @@ def tracks_variance(axis_name: Hashable) -> bool:
     return bool(varying_axes(jax.lax.axis_index(axis_name)))
 
 
+def untracked_axes() -> list[Hashable]:
+    """The mapped axes of which types say nothing. An unnamed `pmap` has none, as no collective can use it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    named = (axis for axis in mesh.manual_axes if axis != "_internal_pmap_axis_name" and mesh.shape[axis] > 1)
+    return [axis for axis in named if not tracks_variance(axis)]
+
+
 def _differs(value: Any, axis_name: Hashable | None) -> bool:
     if axis_name is None:
         return False

@@ -10,26 +10,35 @@ import numpy as np
 
 PyTree = Any
 Leaves = dict[str, Any]  # by name
+_IsLeaf = Callable[[Any], bool] | None
 
 
-def path_parts(path: Sequence[Any]) -> tuple[str, ...]:
-    """A key path in words. Flax's boxes are left out, so boxed and bare parameters share names."""
-    parts = list(path)
-    while parts and isinstance(parts[-1], jax.tree_util.GetAttrKey) and parts[-1].name == "value":
-        parts.pop()
-    return tuple(jax.tree_util.keystr((part,), simple=True) for part in parts)
+def parts_and_leaves(tree: PyTree, is_leaf: _IsLeaf = None) -> list[tuple[tuple[str, ...], Any]]:
+    """Each leaf with its path in words. Flax's boxes are left out, so boxed and bare ones share names."""
+    boxes = set()
+
+    def visit(path: Any, node: Any) -> bool:
+        if is_box(node):
+            boxes.add(path)
+        return bool(is_leaf and is_leaf(node))
+
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True):
+        while path and path[:-1] in boxes:
+            path = path[:-1]
+        found.append((tuple(jax.tree_util.keystr((key,), simple=True) for key in path), leaf))
+    return found
 
 
-def path_name(path: Sequence[Any]) -> str:
-    return "/".join(path_parts(path)) or "params"
+def name_of(parts: Sequence[str]) -> str:
+    return "/".join(parts) or "params"
 
 
-def named(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+def named(tree: PyTree, is_leaf: _IsLeaf = None) -> dict[str, Any]:
     """The leaves of `tree` by name, in flattening order."""
     leaves: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf):
-        name = path_name(path)
-        if name in leaves:
+    for parts, leaf in parts_and_leaves(tree, is_leaf):
+        if (name := name_of(parts)) in leaves:
             raise ValueError(
                 f"Two parameters have the path {name!r}, and the optimizer keeps its state by path. "
                 "Rename one of them."
@@ -38,9 +47,10 @@ def named(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[st
     return leaves
 
 
-def replace(tree: PyTree, leaves: dict[str, Any], is_leaf: Callable[[Any], bool] | None = None) -> PyTree:
+def replace(tree: PyTree, leaves: dict[str, Any], is_leaf: _IsLeaf = None) -> PyTree:
     """`tree` with the named leaves replaced."""
-    return jax.tree.map_with_path(lambda path, old: leaves.get(path_name(path), old), tree, is_leaf=is_leaf)
+    new = [leaves.get(name_of(parts), old) for parts, old in parts_and_leaves(tree, is_leaf)]
+    return jax.tree.unflatten(jax.tree.structure(tree, is_leaf), new)
 
 
 def concatenated(trees: Iterable[PyTree]) -> PyTree:
@@ -48,15 +58,17 @@ def concatenated(trees: Iterable[PyTree]) -> PyTree:
 
 
 def is_box(node: Any) -> bool:
-    """Whether `node` is one of Flax's, which hold one array beside its metadata."""
+    """Whether `node` is one of Flax's, which hold one array beside its metadata, as the field `value`."""
+    if not any(hasattr(type(node), method) for method in ("unbox", "get_metadata")):  # linen's and NNX's
+        return False
     children = jax.tree.leaves_with_path(node, lambda child: child is not node)
     return [path for path, _ in children] == [(jax.tree_util.GetAttrKey("value"),)]
 
 
 def only(tree: PyTree, leaves: Leaves) -> PyTree:
     """`tree` with the named leaves replaced, and None in place of the others and their boxes."""
-    kept = jax.tree.map_with_path(lambda at, x: x if path_name(at) in leaves else None, tree, is_leaf=is_box)
-    return replace(kept, leaves)
+    others = {name: None for name in named(tree, is_box) if name not in leaves}
+    return replace(replace(tree, others, is_box), leaves)
 
 
 def shapes_of(leaves: Leaves) -> dict[str, tuple[int, ...]]:
@@ -67,6 +79,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | float)
 
 
+def crosses_jit(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, jax.Ref)
+
+
 def is_trainable(leaf: Any) -> bool:
     """Whether `leaf` has a gradient: floating point, and not empty."""
     return is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) and 0 not in np.shape(leaf)
@@ -74,7 +90,7 @@ def is_trainable(leaf: Any) -> bool:
 
 def working_dtype(*dtypes: Any) -> np.dtype:
     """The type for statistics on values of `dtypes`: float32 at least."""
-    return jnp.result_type(jnp.float32, *dtypes)
+    return jnp.result_type(jnp.float32, *(dtype for dtype in dtypes if jnp.dtype(dtype).itemsize > 2))
 
 
 @jax.tree_util.register_dataclass
@@ -87,7 +103,7 @@ class Split:
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: PyTree, is_traced: Callable[[Any], bool] = is_array) -> "Split":
+    def of(cls, tree: PyTree, is_traced: Callable[[Any], bool] = crosses_jit) -> "Split":
         leaves, structure = jax.tree.flatten(tree)
         others = tuple((index, leaf) for index, leaf in enumerate(leaves) if not is_traced(leaf))
         return cls([leaf for leaf in leaves if is_traced(leaf)], others, structure)

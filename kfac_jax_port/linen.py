@@ -1,5 +1,6 @@
 """For Flax linen: a train state that passes the batch on, and an embedding bag layer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,9 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _bag
+from kfac_jax_port._extra_args import with_extra_args as _with_extra_args
 
 try:
     from flax import linen as nn
+    from flax.core import copy
+    from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT as _OVERWRITTEN
     from flax.training import train_state
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -20,7 +24,16 @@ __all__ = ["EmbedBag", "TrainState"]
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, whose `apply_gradients` also takes the batch."""
+    """Flax's `TrainState`, whose `apply_gradients` also takes the batch.
+
+    With fp8 layers, `params` is all the variables, and the scales in `_overwrite_with_gradient` are replaced
+    by their gradients, as in Flax. The loss needs them, so `tx` is given them too, with gradients of zero.
+    """
+
+    @classmethod
+    def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> "TrainState":
+        """A state at step 0, with `tx.init(params)`."""
+        return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=tx.init(params), **kwargs)
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":
         """Takes one step: `state.apply_gradients(grads=grads, batch=batch)`.
@@ -30,11 +43,15 @@ class TrainState(train_state.TrainState):
             **kwargs: `batch`, which goes to the optimizer, and fields to replace, as in Flax.
         """
         extra_args = {"batch": kwargs.pop("batch")} if "batch" in kwargs else {}
-        tx = optax.with_extra_args_support(self.tx)
-        updates, opt_state = tx.update(
+        scales = grads.get(_OVERWRITTEN) if isinstance(grads, Mapping) else None
+        if scales is not None:
+            grads = copy(grads, {_OVERWRITTEN: optax.tree.zeros_like(scales)})
+        updates, opt_state = _with_extra_args(self.tx).update(
             grads, self.opt_state, self.params, all_params=self.params, **extra_args
         )
         params = optax.apply_updates(self.params, updates)
+        if scales is not None:
+            params = copy(params, {_OVERWRITTEN: scales})
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from kfac_jax_port._checks import with_default_promotion as _with_default_promotion
 from kfac_jax_port._tracing import marks as _marks
 
 __all__ = [
@@ -24,24 +25,28 @@ __all__ = [
 _Axis = int | tuple[int, ...] | None
 
 
+@_with_default_promotion
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> jax.Array:
     """`(predictions − targets)² / 2` for each element: a normal distribution of variance 1."""
     loss = optax.losses.l2_loss(predictions, targets)
     return _elementwise(loss, predictions, 1, "normal")
 
 
+@_with_default_promotion
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> jax.Array:
     """`(predictions − targets)²` for each element: a normal distribution of variance 1/2."""
     loss = optax.losses.squared_error(predictions, targets)
     return _elementwise(loss, predictions, 2, "normal")
 
 
+@_with_default_promotion
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     """The cross-entropy of each element: a Bernoulli distribution."""
     loss = optax.losses.sigmoid_binary_cross_entropy(logits, labels)
     return _elementwise(loss, logits, 1, "bernoulli")
 
 
+@_with_default_promotion
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: _Axis = -1, where: ArrayLike | None = None
 ) -> jax.Array:
@@ -56,6 +61,7 @@ def softmax_cross_entropy(
     return _categorical(loss, logits, axis, mask, labels.sum(axis, where=mask))
 
 
+@_with_default_promotion
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike, labels: ArrayLike, axis: int | tuple[int, ...] = -1, where: ArrayLike | None = None
 ) -> jax.Array:
@@ -71,6 +77,8 @@ def _elementwise(
     loss: ArrayLike, prediction: ArrayLike, scale: float, distribution: _marks.Distribution
 ) -> jax.Array:
     loss = jnp.asarray(loss)
+    if jnp.iscomplexobj(loss):  # no likelihood
+        return loss
     if jnp.shape(prediction) != loss.shape:
         prediction = prediction + jnp.zeros_like(loss)
     return _marks.mark(loss, jnp.asarray(prediction), jnp.full_like(loss, scale), distribution)

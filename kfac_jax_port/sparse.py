@@ -7,7 +7,7 @@ A cell that is not stored takes no part, and a stored zero does. Repeated entrie
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
+from kfac_jax_port._checks import with_default_promotion as _with_default_promotion
+from kfac_jax_port._segments import Segments as _Segments
+
 __all__ = ["reduce_max", "reduce_sum", "softmax"]
 
 _Axis = int | Sequence[int] | None
 
 
+@_with_default_promotion
 def reduce_sum(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, sparse: bool = False) -> Any:
     """Sums the stored entries.
 
@@ -36,9 +40,10 @@ def reduce_sum(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, spars
         >>> sparse.reduce_sum(BCOO.fromdense(jnp.array([[1, 0, 2], [0, 0, 0]])), axis=1).tolist()
         [3, 0]
     """
-    return _reduce(array, jax.ops.segment_sum, _axes(array, axis), keepdims, sparse)
+    return _reduce(array, True, _axes(array, axis), keepdims, sparse)
 
 
+@_with_default_promotion
 def reduce_max(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, sparse: bool = False) -> Any:
     """The largest stored entry, or 0 where none is stored. Ties share the gradient equally.
 
@@ -46,9 +51,10 @@ def reduce_max(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, spars
     """
     axes = _axes(array, axis)
     _require_real("reduce_max", array)
-    return _reduce(array, jax.ops.segment_max, axes, keepdims, sparse)
+    return _reduce(array, False, axes, keepdims, sparse)
 
 
+@_with_default_promotion
 def softmax(array: BCOO, axis: _Axis = -1) -> BCOO:
     """The softmax of the stored entries along `axis`, as a `BCOO` with the same indices.
 
@@ -104,6 +110,8 @@ def _entries(array: BCOO, dtype: Any, *, merge: bool) -> _Entries:
     grid, dense = (*shape[:n_batch], array.nse), array.shape[len(shape) :]
     count = math.prod(grid)
     indices = jnp.broadcast_to(array.indices, (*grid, array.n_sparse)).reshape(count, array.n_sparse)
+    if jnp.iinfo(indices.dtype).max > (largest := jnp.iinfo(jnp.result_type(int)).max):
+        indices = jnp.minimum(indices, largest)  # or it would turn negative, and count from the end
     batch = jnp.indices(grid).reshape(len(grid), count)[:-1].T
     coords, sizes = jnp.concatenate([batch, indices.astype(int)], axis=1), jnp.array(shape, int)
     coords = jnp.where(coords < 0, coords + sizes, coords)  # as `todense` reads them
@@ -114,7 +122,7 @@ def _entries(array: BCOO, dtype: Any, *, merge: bool) -> _Entries:
         cell, _ = _sorted_groups(coords, stored, shape, count)
         position = jnp.arange(count)
         stored &= jax.ops.segment_min(position, cell, count)[cell] == position
-        data = _mask(stored, jnp.zeros_like(data).at[cell].add(data, mode="drop")[cell])
+        data = _mask(stored, _Segments.of(cell, count).sum(data)[cell])
     return _Entries(coords, data, stored)
 
 
@@ -152,8 +160,7 @@ def _accumulator(dtype: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _reduce(array: BCOO, reduction: Callable, axes: tuple[int, ...], keepdims: bool, sparse: bool) -> Any:
-    is_sum = reduction is jax.ops.segment_sum
+def _reduce(array: BCOO, is_sum: bool, axes: tuple[int, ...], keepdims: bool, sparse: bool) -> Any:
     dtype = jnp.zeros(0, array.dtype).sum().dtype if is_sum else array.dtype  # narrow integers widen
     coords, data, stored = _entries(array, _accumulator(dtype), merge=not is_sum)
     kept, dense_axes = _split(array, axes)
@@ -170,7 +177,8 @@ def _reduce(array: BCOO, reduction: Callable, axes: tuple[int, ...], keepdims: b
     data = data.reshape(len(data) * block, *data.shape[len(dense_axes) + 1 :])
     group = jnp.repeat(group, block)
     filled = jnp.zeros(size, bool).at[group].set(True, mode="drop")
-    result = _mask(filled, reduction(data, group, size)).astype(dtype)
+    result = _Segments.of(group, size).sum(data) if is_sum else jax.ops.segment_max(data, group, size)
+    result = _mask(filled, result).astype(dtype)
 
     full_shape = tuple(1 if a in axes else n for a, n in enumerate(array.shape) if keepdims or a not in axes)
     if not sparse:
@@ -199,6 +207,7 @@ def _softmax(array: BCOO, axes: tuple[int, ...]) -> jax.Array:
     peak = data.max(dense_axes, keepdims=True, initial=-jnp.inf)
     peak = jax.ops.segment_max(jax.lax.stop_gradient(peak), group, size + 1)[group]
     weights = _mask(stored, jnp.exp(data - jnp.where(peak == -jnp.inf, 0, peak)))
-    total = jax.ops.segment_sum(weights.sum(dense_axes, keepdims=True), group, size + 1)[group]
+    segments = _Segments.of(group, size + 1)
+    total = segments.spread(segments.sum(weights.sum(dense_axes, keepdims=True)))
     probabilities = (weights / jnp.where(total == 0, 1, total)).astype(dtype)
     return probabilities.reshape(*array.shape[: array.n_batch], array.nse, *data.shape[1:])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from flax import nnx, serialization
+from flax import nnx, serialization, struct
 
 import kfac_jax_port as kj
 from tests.support import cross_entropy, make_step, normal, recommender_batches
@@ -21,6 +21,7 @@ from tests.support import cross_entropy, make_step, normal, recommender_batches
 DATA = Path(__file__).parent / "data"
 BATCHES = recommender_batches(24)
 BEFORE, AFTER = BATCHES[:13], BATCHES[13:]  # a refresh falls on step 16
+ROWS = normal(9, 6, 8, 3)
 
 
 def small(rows=40):
@@ -105,6 +106,36 @@ def nnx_run(**options):
     return net, optimizer, lambda batches: [step(net, optimizer, batch) for batch in batches]
 
 
+@struct.dataclass
+class Attention:
+    """Format 1 left the name `value` out of its path."""
+
+    query: jax.Array
+    value: jax.Array
+
+
+def attention_loss(p, x):
+    return kj.losses.l2_loss(jnp.tanh(x @ p["attention"].query) * (x @ p["attention"].value)).mean()
+
+
+def experts_run(**options):
+    """With a `ragged_dot`, whose kernels had the fallback in format 1: a step, and the start of a run."""
+    params = {"attention": Attention(normal(0, 3, 2), normal(1, 3, 2)), "experts": normal(2, 2, 3, 3)}
+
+    def loss_fn(p, x):
+        return attention_loss(p, jax.lax.ragged_dot(x, p["experts"], jnp.array([3, 5])))
+
+    tx = kj.kfac(0.03, loss_fn, ROWS[0], **options)
+    return make_step(tx, loss_fn), {"params": params, "state": tx.init(params)}
+
+
+def write_experts(folder):
+    step, run = experts_run()
+    run = advance(step, run, ROWS[:3])
+    both = {"run": run, "went on to": advance(step, run, ROWS[3:])["params"]}
+    (folder / "kfac_format_1_experts.msgpack").write_bytes(serialization.to_bytes(both))
+
+
 def write(folder):
     tx, ends = kj.kfac(0.03, small_loss, BATCHES[0]), {}
     run = {"params": small(), "state": tx.init(small())}
@@ -134,3 +165,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_experts(Path(sys.argv[1]))

@@ -8,15 +8,25 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import kfac_jax_port as kj
 from kfac_jax_port._tracing import convolution
-from tests.support import cross_entropy, dense_fisher, densify, gauss_newton, make_step, normal, randomized
+from tests.support import (
+    cross_entropy,
+    dense_fisher,
+    densify,
+    gauss_newton,
+    make_step,
+    normal,
+    randomized,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-def check(predict, params, batch, *, layers, groups=None, softmax=False, blocks=None):
+def check(predict, params, batch, *, layers, groups=None, softmax=False, blocks=None, oracle=None):
     """Compares each block that K-FAC keeps. `groups` says how many independent blocks there are."""
 
     def loss_of(outputs, losses):
@@ -31,7 +41,9 @@ def check(predict, params, batch, *, layers, groups=None, softmax=False, blocks=
     rows = list(kj.describe(loss_fn, params, batch, blocks=blocks))
     assert sorted({row.layer for row in rows}) == sorted(layers), rows
     ours = dense_fisher(loss_fn, params, batch, estimator="exact", blocks=blocks)
-    exact = gauss_newton(lambda p: predict(p, batch), lambda out: loss_of(out, optax.losses), params)
+    exact = gauss_newton(
+        lambda p: (oracle or predict)(p, batch), lambda out: loss_of(out, optax.losses), params
+    )
     kept = np.abs(ours) > 1e-14
     if groups is None:  # one block holds everything
         kept[:] = True
@@ -75,6 +87,78 @@ def test_each_expert_has_its_own_block():
         return jnp.einsum("ebi,eio->ebo", x, p["w"]) + p["b"][:, None]
 
     check(predict, params, normal(0, 3, 5, 2), layers=["dense", "bias"])
+
+
+def _ragged(numbers, ragged, group):
+    numbers = jax.lax.RaggedDotDimensionNumbers(numbers, [ragged], [group])
+    return lambda w, x: jax.lax.ragged_dot_general(x, w, SIZES, numbers)
+
+
+SIZES = np.array([3, 0, 4], "int32")  # an idle expert, and a last row that goes to none
+RAGGED = {
+    "plain": (lambda w, x: jax.lax.ragged_dot(x, w, SIZES), (3, 2, 4), (8, 2)),
+    "stored otherwise": (
+        lambda w, x: jax.lax.ragged_dot(x, 2 * w.transpose(2, 1, 0), SIZES),
+        (4, 2, 3),
+        (8, 2),
+    ),
+    "other axes": (_ragged((((0,), (2,)), ((), ())), 1, 1), (4, 3, 2), (2, 8)),
+    "in a scan": (
+        lambda w, x: jax.lax.map(lambda y: jax.lax.ragged_dot(*y, SIZES), (x, w)),
+        (2, 3, 2, 2),
+        (2, 8, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("blocks", [None, "diagonal"])
+@pytest.mark.parametrize("name", RAGGED)
+def test_each_expert_of_a_ragged_dot_has_its_own_block(name, blocks):
+    predict, w, x = RAGGED[name]
+    groups = [1] * (np.prod(w) * 2 // 3) if blocks else None
+
+    def oracle(w, x):  # the product is linear in `w`, and JAX cannot map it, as a Jacobian would
+        columns = jax.lax.map(lambda unit: predict(unit.reshape(w.shape), x), jnp.eye(w.size))
+        return jnp.tensordot(w.ravel(), columns, 1)
+
+    options = {"layers": ["dense"], "groups": groups, "blocks": blocks, "oracle": oracle}
+    check(predict, normal(1, *w), normal(0, *x), **options)
+
+
+def test_a_ragged_dot_steps_like_its_experts_one_by_one():
+    def ragged(p, x):
+        return kj.losses.l2_loss(jax.lax.ragged_dot(x, p["w"], SIZES) + p["b"]).mean()
+
+    def apart(p, x):
+        parts = [x[:3] @ p["w"][0], x[3:7] @ p["w"][2], jnp.zeros((1, 4))]
+        return kj.losses.l2_loss(jnp.concatenate(parts) + p["b"]).mean()
+
+    params, x = {"w": normal(1, 3, 2, 4), "b": normal(2, 4)}, normal(0, 8, 2)
+    assert kj.describe(ragged, params, x)["w"].block == "kronecker: full 2 ⊗ full 4, 3 blocks"
+    ours, theirs = (train(kj.kfac(0.1, f, x), f, params, [x] * 3)[0] for f in (ragged, apart))
+    np.testing.assert_allclose(ours["w"], theirs["w"], atol=1e-9)
+    np.testing.assert_array_equal(ours["w"][1], params["w"][1])
+
+
+def test_a_kernel_with_a_layout_constraint():
+    check(
+        lambda w, x: x @ with_layout_constraint(w, Layout((1, 0))),
+        normal(1, 3, 2),
+        normal(0, 5, 3),
+        layers=["dense"],
+    )
+
+
+def test_a_scaled_dot_has_the_blocks_of_a_plain_one_if_its_scales_are_constants():
+    w, x = normal(1, 2, 32, 2).astype("float32"), normal(0, 2, 3, 32).astype("float32")
+
+    def loss_fn(w, x, **scales):
+        return kj.losses.l2_loss(jax.lax.scaled_dot(x, w, preferred_element_type="float32", **scales)).sum()
+
+    plain = dense_fisher(lambda w, x: kj.losses.l2_loss(x @ w).sum(), w, x, estimator="exact")
+    np.testing.assert_allclose(dense_fisher(loss_fn, w, x, estimator="exact"), plain, atol=1e-6)
+    row = kj.describe(lambda w, x: loss_fn(w, x, rhs_scale=x[:, :1, :2]), w, x)["params"]
+    assert "fallback" in row.block and "scales are not constants" in row.note
 
 
 def test_mlp_on_one_example_with_a_softmax():

@@ -102,6 +102,18 @@ def test_the_other_update_keeps_the_factors_and_counts_and_only_the_momentum_tha
         assert old.velocity[name].any() and not new.velocity[name].any()
 
 
+@pytest.mark.parametrize("keys", [True, False], ids=["whole", "without its keys"])
+def test_format_1_opens_where_a_name_or_a_default_block_has_changed(keys):
+    old = read("kfac_format_1_experts")
+    if not keys:  # as NNX stores it
+        del old["run"]["state"]["parameters"], old["run"]["state"]["blocks"]
+    with pytest.raises(ValueError, match=r"blocks=\{'experts': 'squared_gradient'\}"):
+        kj.migrate(old["run"], stored.experts_run(orthogonalize=False)[1])
+    step, like = stored.experts_run(orthogonalize=False, blocks={"experts": "squared_gradient"})
+    params = advance(step, kj.migrate(old["run"], like), stored.ROWS[3:])["params"]
+    chex.assert_trees_all_close(serialization.to_state_dict(params), old["went on to"], atol=2e-5)
+
+
 def test_an_nnx_optimizer_goes_on_as_it_would_have():
     old, (net, optimizer, train_on) = from_orbax()["nnx"], stored.nnx_run(orthogonalize=False)
     nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
@@ -132,10 +144,11 @@ def test_format_2_comes_back_bit_for_bit_from_a_state_and_from_raw_trees(tmp_pat
 
 
 def test_another_stacking_needs_no_new_format(monkeypatch):
+    run = halfway()  # cached, so it must not be made under the patch
     with monkeypatch.context() as patch:
         for rule in (MeasuredRule, Table):
             patch.setattr(rule, "stack_key", lambda self: self.name)
-        apart = kj.migrate(halfway(), fresh(stored.every_tx(), every_kind()))
+        apart = kj.migrate(run, fresh(stored.every_tx(), every_kind()))
     stacks = apart["state"][1].stacks
     assert len(stacks) == len(halfway()["state"][1].stacks) + 3
     together = halfway()["state"][1].stacks["items"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._curvature.plan import Plan, make_plan
 from kfac_jax_port._curvature.requests import check_estimator, read_requests
 from kfac_jax_port._rules.base import MeasuredRule, Rule
@@ -51,6 +52,7 @@ class Description:
         )
 
 
+@with_default_promotion
 def describe(
     loss_fn: Callable[..., Any],
     params: PyTree,

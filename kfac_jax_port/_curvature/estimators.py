@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,12 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import scramble
-from kfac_jax_port._tracing import Program, Step, Value
-from kfac_jax_port._tracing.evaluate import Values, evaluate, zeros
+from kfac_jax_port._curvature.roots import example_axis, hessian_root, random_signs
+from kfac_jax_port._tracing import Program, Value
+from kfac_jax_port._tracing.evaluate import evaluate, probed_function
 from kfac_jax_port._tracing.linear import widened
 from kfac_jax_port._tracing.objective import reduction
+from kfac_jax_port._tracing.terms import example_losses, hidden_divisor
 from kfac_jax_port._trees import PyTree
 
 _EXHAUSTIVE = 256  # up to this many predictions, "exact" gives each a pass of its own
@@ -27,10 +28,19 @@ class Passes(NamedTuple):
     noise: list[Any]  # by marked loss: the squared size of a gradient that is all rounding error, over ε²
 
 
+class _Seeds(NamedTuple):
+    """The cotangents that the passes start from. Each entry of each output belongs to one pass."""
+
+    slots: list[Any]  # by output: each entry's pass
+    passes: int
+    along: Callable[[Sequence[Any]], list[jax.Array]]  # from a multiplier for each entry; linear in it
+    noise: list[Any]
+
+
 def example_count(program: Program) -> jax.Array:
     """What the loss's mean divides by, on all devices together."""
-    (size, divisor, spans_devices), axis_name = reduction(program), program.axis_name
-    count = jnp.float32(size) if divisor is None else widened(evaluate(program, [divisor], {})[divisor])
+    (size, divisor, spans_devices, _), axis_name = reduction(program), program.axis_name
+    count = jnp.float32(size) if divisor is None else abs(widened(evaluate(program, [divisor], {})[divisor]))
     if axis_name is None or spans_devices:
         return count
     mean = placement.sum_across(count * placement.share_of_mean(count, axis_name), axis_name)
@@ -38,116 +48,139 @@ def example_count(program: Program) -> jax.Array:
 
 
 def _loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence[Value]) -> tuple[Any, Any]:
-    def run(probes: list[Any]) -> tuple[jax.Array, list[Any]]:
-        taps = evaluate(program, [program.loss, *tapped], dict(zip(probed, probes, strict=True)))
-        loss = taps[program.loss]
-        return loss * placement.share_of_mean(loss, program.axis_name), [taps[value] for value in tapped]
+    run, probes = probed_function(program, probed, [program.loss], tapped)
 
-    return jax.grad(run, has_aux=True)([zeros(value) for value in probed])
+    def share(probes: list[Any]) -> tuple[jax.Array, list[Any]]:
+        (loss,), taps = run(probes)
+        return loss * placement.share_of_mean(loss, program.axis_name), taps
+
+    cotangents, taps = jax.grad(share, has_aux=True)(probes)
+    return [widened(cotangent) for cotangent in cotangents[: len(probed)]], taps
 
 
 def example_weights(program: Program) -> list[jax.Array]:
     """For each marked loss, the weight of each of its terms: from a mean, a mask or anything else."""
-    cotangents, _ = _loss_cotangents(program, [step.outputs[0] for step in program.marks], ())
-    return [abs(widened(cotangent)) for cotangent in cotangents]
+    return list(map(abs, _loss_cotangents(program, [step.outputs[0] for step in program.marks], ())[0]))
 
 
-def untagged(program: Program, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce) -> Passes:
-    """The loss's own cotangents. In a mean over N, each has the weight 1/N, and should have its root."""
+def as_if_a_mean(
+    program: Program, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce
+) -> Passes:
+    """The loss's own cotangents, times the root of the examples' number. That will do up to a scale."""
     cotangents, taps = _loss_cotangents(program, probed, tapped)
     root = jnp.sqrt(example_count(program))
-    return Passes(taps, reduce(taps, [widened(cotangent) * root for cotangent in cotangents]), [])
+    return Passes(taps, reduce(taps, [cotangent * root for cotangent in cotangents]), [])
 
 
-def tagged(
-    program: Program, probed: list[Value], tapped: list[Value], reduce: Reduce, estimator: str, seed: Any
-) -> Passes:
-    """Cotangents that start at the marked losses, each example's scaled by the root of its weight."""
-    marks, weights, axis_name = program.marks, example_weights(program), program.axis_name
-    starts = [step.inputs[estimator != "empirical"] for step in marks]
-    scales = [step.inputs[2] for step in marks]
+class Estimator(NamedTuple):
+    """Cotangents that start at the examples' losses, each example's scaled by the root of its weight."""
 
-    def run(probes: list[Any]) -> tuple[Any, Any]:
-        taps: Values = evaluate(program, [*starts, *scales, *tapped], dict(zip(probed, probes, strict=True)))
-        return [taps[v] for v in starts], ([taps[v] for v in scales], [taps[v] for v in tapped])
+    program: Program
+    name: str
+    seed: Any
+    apart: bool  # whether examples must not share a pass, since their cotangents would add up in a probe
 
-    outputs, pull_back, (scale_values, taps) = jax.vjp(run, [zeros(value) for value in probed], has_aux=True)
+    def passes(self, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce) -> Passes:
+        run, probes = self._function(probed, tapped)
+        outputs, pull_back, taps = jax.vjp(run, probes, has_aux=True)
+        seeds, taps = self._seeds(outputs, taps[len(tapped) :]), taps[: len(tapped)]
 
-    def one_pass(seeds: Sequence[jax.Array]) -> PyTree:
-        return reduce(taps, pull_back([s.astype(o.dtype) for s, o in zip(seeds, outputs, strict=True)])[0])
+        def one(chosen: Sequence[Any]) -> PyTree:
+            (cotangents,) = pull_back(
+                [s.astype(o.dtype) for s, o in zip(seeds.along(chosen), outputs, strict=True)]
+            )
+            return reduce(taps, cotangents[: len(probed)])
 
-    if estimator == "empirical":
-        totals = one_pass([jnp.sqrt(weight) for weight in weights])
-        return Passes(taps, totals, _noise(program, weights, [None] * len(marks)))
-    weights = [weight * abs(scale) for weight, scale in zip(weights, scale_values, strict=True)]
-    signs = [_signs(*pair, seed + i, axis_name) for i, pair in enumerate(zip(marks, outputs, strict=True))]
+        def add(index: Any, total: PyTree) -> PyTree:
+            return jax.tree.map(operator.add, total, one([slot == index for slot in seeds.slots]))
 
-    def along(chosen: Sequence[Any]) -> PyTree:
-        return one_pass([_root(*own) for own in zip(marks, outputs, weights, signs, chosen, strict=True)])
+        if seeds.passes <= 1:
+            return Passes(taps, one([1] * len(outputs)), seeds.noise)
+        first = one([slot == 0 for slot in seeds.slots])
+        return Passes(taps, jax.lax.fori_loop(1, seeds.passes, add, first), seeds.noise)
 
-    if estimator == "sampled":
-        totals = along([True] * len(marks))
-    else:
-        few = sum(o.size for o in outputs) <= _EXHAUSTIVE
-        slots, count = _slots(marks, outputs, few or not set(probed).isdisjoint(program.body.inputs))
+    def squares_by_entry(self, parameter: Value) -> jax.Array:
+        """A diagonal block from one forward pass for each entry of the parameter, in place of `passes`."""
+        run, probes = self._function([parameter], ())
+        outputs, push_forward, scales = jax.linearize(run, probes, has_aux=True)
+        seeds, size = self._seeds(outputs, scales), math.prod(parameter.shape)
 
-        def column(index: Any) -> PyTree:
-            return along([slot == index for slot in slots])
+        def square(index: jax.Array) -> jax.Array:
+            entry = (jnp.arange(size) == index).reshape(parameter.shape)
+            changes = push_forward([probes[0] + entry, *probes[1:]])
 
-        totals = jax.lax.fori_loop(
-            1, count, lambda i, total: jax.tree.map(operator.add, total, column(i)), column(0)
+            def projection(amounts: jax.Array) -> Any:
+                pairs = zip(seeds.along([amounts[slot] for slot in seeds.slots]), changes, strict=True)
+                return sum(jnp.sum(seed * change) for seed, change in pairs)
+
+            return jnp.sum(jax.grad(projection)(jnp.zeros(seeds.passes, widened(probes[0]).dtype)) ** 2)
+
+        return jax.lax.map(square, jnp.arange(size))
+
+    @property
+    def number_of_passes(self) -> int:
+        return self._slots()[1]
+
+    @property
+    def _losses(self) -> list[Value]:
+        marks = self.program.marks
+        return (
+            example_losses(self.program) if self.name == "untagged" else [step.outputs[0] for step in marks]
         )
-    return Passes(taps, totals, _noise(program, weights, outputs))
 
+    @property
+    def _starts(self) -> list[Value]:
+        if self.name == "untagged":
+            return self._losses
+        return [step.inputs[self.name != "empirical"] for step in self.program.marks]
 
-def _root(step: Step, prediction: jax.Array, weight: jax.Array, signs: jax.Array, chosen: Any) -> jax.Array:
-    """`S·v`, where `SSᵀ` is the weighted loss's Hessian in the prediction, and `v` holds the chosen signs."""
-    prediction, root = widened(prediction), jnp.sqrt(weight)
-    if step.params["distribution"] == "normal":
-        return root * jnp.where(chosen, signs, 0)
-    if step.params["distribution"] == "bernoulli":
-        value = signs * jnp.sqrt(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
-        return jnp.where(chosen & (root > 0), root * value, 0)
-    nothing = jnp.zeros_like(prediction, bool)  # on an explicit mesh, a choice must be sharded like its cases
-    signs, chosen = signs + nothing, chosen | nothing
-    # A product with the signs would keep them in a third array of the logits' size; copysign is fused.
-    top = prediction.max(-1, keepdims=True)
-    halves = jnp.copysign(jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
-    roots = halves * jax.lax.rsqrt(jnp.maximum(jnp.sum(halves * halves, -1, keepdims=True), 1))  # ±√p
-    own = jnp.where(chosen, roots, 0)
-    value = own - roots * roots * own.sum(-1, keepdims=True)
-    return jnp.where(root[..., None] > 0, root[..., None] * value, 0)
+    def _function(self, probed: Sequence[Value], tapped: Sequence[Value]) -> tuple[Any, list[Any]]:
+        scales = [step.inputs[2] for step in self.program.marks if self.name in ("sampled", "exact")]
+        return probed_function(self.program, probed, self._starts, [*tapped, *scales])
 
+    def _seeds(self, outputs: list[jax.Array], scales: list[jax.Array]) -> _Seeds:
+        program, marks = self.program, self.program.marks
+        if self.name == "untagged":  # the signs matter, as in `logsumexp(z).mean() - z[label].mean()`
+            weights, noise = _loss_cotangents(program, self._losses, ())[0], []
+            pairs = zip(weights, map(hidden_divisor, self._losses), strict=True)
+            roots = [jnp.sign(weight) * factors.root(abs(weight) * divisor) for weight, divisor in pairs]
+        elif self.name == "empirical":
+            weights = example_weights(program)
+            roots, noise = list(map(factors.root, weights)), _noise(program, weights, [None] * len(marks))
+        else:
+            weights = [w * abs(widened(s)) for w, s in zip(example_weights(program), scales, strict=True)]
+            roots, noise = list(map(factors.root, weights)), _noise(program, weights, outputs)
 
-def _example_axis(step: Step) -> int | None:
-    loss = step.outputs[0]
-    return len(loss.body.loops) if loss.shape else None
+        def along(chosen: Sequence[Any]) -> list[jax.Array]:
+            if self.name in ("untagged", "empirical"):
+                return list(map(operator.mul, roots, chosen))
+            pairs = enumerate(zip(marks, outputs, strict=True))
+            signs = [random_signs(*pair, self.seed + index, program.axis_name) for index, pair in pairs]
+            return list(map(hessian_root, marks, outputs, roots, signs, chosen))
 
+        spans, count = self._slots()
+        slots = [start + jnp.arange(math.prod(shape)).reshape(shape) for start, shape in spans]
+        return _Seeds(slots, count, along, noise)
 
-def _signs(step: Step, prediction: jax.Array, seed: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """Random signs: the least noisy sample of unit covariance.
-
-    They are a hash of each entry's place in the whole batch, so they do not depend on the devices.
-    """
-    bits = scramble(seed.astype(jnp.uint32))
-    for axis, size in enumerate(prediction.shape):
-        shape = [size if other == axis else 1 for other in range(prediction.ndim)]
-        place = jnp.arange(size, dtype=jnp.uint32).reshape(shape)
-        if axis_name is not None and axis == _example_axis(step):
-            place += jax.lax.axis_index(axis_name).astype(jnp.uint32) * size
-        bits = scramble(bits + place)
-    return jnp.where(bits >> 31, jnp.float32(1), jnp.float32(-1))
-
-
-def _slots(marks: list[Step], predictions: list[jax.Array], exhaustive: bool) -> tuple[list[Any], int]:
-    """The pass that each prediction is in, and the number of passes. Examples share their passes."""
-    slots, count = [], 0
-    for step, prediction in zip(marks, predictions, strict=True):
-        shared = None if exhaustive else _example_axis(step)
-        shape = [1 if axis == shared else size for axis, size in enumerate(prediction.shape)]
-        slots.append(count + jnp.arange(math.prod(shape)).reshape(shape))
-        count += math.prod(shape)
-    return slots, count
+    def _slots(self) -> tuple[list[tuple[int, list[int]]], int]:
+        """For each output, its first pass and the shape of its passes; and the number of all passes."""
+        shapes = [(*value.body.loops, *value.shape) for value in self._starts]
+        few = sum(map(math.prod, shapes)) <= _EXHAUSTIVE
+        spans, count, starts = [], 0, dict[int, int]()
+        for loss, shape in zip(self._losses, shapes, strict=True):
+            examples = example_axis(loss)
+            if self.name == "exact":  # a pass for each output of an example
+                own = [
+                    1 if axis == examples and not (few or self.apart) else n for axis, n in enumerate(shape)
+                ]
+                start = count
+            else:  # one pass, or one for each example; losses of as many examples are of the same ones
+                examples = len(loss.body.loops) - 1 if examples is None else examples
+                own = [n if axis == examples and self.apart else 1 for axis, n in enumerate(shape)]
+                start = starts.setdefault(math.prod(own), count)
+            spans.append((start, own))
+            count = max(count, start + math.prod(own))
+        return spans, count
 
 
 def _noise(program: Program, weights: Sequence[jax.Array], predictions: Sequence[Any]) -> list[Any]:

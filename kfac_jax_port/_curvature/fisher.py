@@ -12,16 +12,19 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import Block
-from kfac_jax_port._checks import check_range, check_same_shapes
+from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, with_default_promotion
 from kfac_jax_port._curvature.estimators import example_count
 from kfac_jax_port._curvature.measure import measure
-from kfac_jax_port._curvature.plan import make_plan
+from kfac_jax_port._curvature.plan import Plan, make_plan
 from kfac_jax_port._curvature.requests import check_estimator, read_requests
+from kfac_jax_port._eigen import eigen
 from kfac_jax_port._rows import RowSparse, densified, is_row_sparse, with_rows
 from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._tracing import Folding, trace
+from kfac_jax_port._tracing.boundary import check_unread, too_wide
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 from kfac_jax_port._tracing.objective import reduction
+from kfac_jax_port._tracing.terms import example_losses, hidden_mean
 from kfac_jax_port._trees import Leaves, PyTree, Split, is_array, named, replace, shapes_of
 
 _STATIC = {"static": True}
@@ -40,10 +43,12 @@ class Fisher:
 
     _statistics: Leaves  # by block, in its rule's type
     _examples: jax.Array
+    _is_mean: jax.Array  # not static, so that `merge` may change it in a scan
+    _is_stated: jax.Array  # whether a call of `merge` said so
     _rules: tuple[Rule, ...] = dataclasses.field(metadata=_STATIC)
     _shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata=_STATIC)
-    _reduction: str = dataclasses.field(metadata=_STATIC)
 
+    @with_default_promotion
     def matvec(self, v: PyTree) -> PyTree:
         """`F v`."""
         return self._apply(v, lambda inputs, outputs, matrices: _sandwich(inputs, matrices, outputs))
@@ -52,12 +57,13 @@ class Fisher:
         """`(F + damping·I)⁻¹ v`."""
         return self.power(v, -1.0, damping)
 
+    @with_default_promotion
     def power(self, v: PyTree, exponent: Any, damping: Any = 0.0) -> PyTree:
         """`(F + damping·I)^exponent v`. With −1/2 it turns white noise into a Laplace sample."""
         check_range("damping", damping, 0)
 
         def raised(inputs: jax.Array, outputs: jax.Array, matrices: jax.Array) -> jax.Array:
-            (first, left), (second, right) = factors.eigen(inputs), factors.eigen(outputs)
+            (first, left), (second, right) = eigen(inputs), eigen(outputs)
             values = first[:, :, None] * second[:, None, :] + damping
             zero = values == 0
             scales = jnp.where(zero & (exponent != 0), 0, jnp.where(zero, 1, values) ** exponent)
@@ -66,20 +72,23 @@ class Fisher:
 
         return self._apply(v, raised)
 
+    @with_default_promotion
     def logdet(self, damping: Any = 0.0) -> jax.Array:
         """`log det(F + damping·I)`, over the floating-point parameters."""
         check_range("damping", damping, 0)
         total = jnp.zeros((), jnp.float32)
         for _, *sides in self._factors():
-            first, second = (factors.eigen(factor)[0] for factor in sides)
+            first, second = (eigen(factor)[0] for factor in sides)
             total += jnp.log(first[:, :, None] * second[:, None, :] + damping).sum()
         return total
 
+    @with_default_promotion
     def trace(self) -> jax.Array:
         """The trace of `F`."""
         traces = ((factors.trace(a) * factors.trace(g)).sum() for _, a, g in self._factors())
         return sum(traces, jnp.zeros((), jnp.float32))
 
+    @with_default_promotion
     def to_dense(self) -> jax.Array:
         """`F` as a matrix, in the order of `jax.flatten_util.ravel_pytree`."""
         sizes = [math.prod(shape) for _, shape in self._shapes]
@@ -97,31 +106,38 @@ class Fisher:
 
         return jax.vmap(column)(jnp.eye(total, dtype=dtype))
 
+    @with_default_promotion
     def merge(self, other: "Fisher", *, reduction: str | None = None) -> "Fisher":
         """The operator of this batch and `other`'s together, at the same parameters.
 
         Args:
             other: The operator of another batch, of any size.
             reduction: Whether the loss is a `"mean"` or a `"sum"` over examples. By default it is a
-                mean if it divides its sum by a count of examples or by a value from the batch.
+                mean if it divides its sum by a count of examples or by a value from the batch. The result
+                remembers what was given, for later merges.
         """
         if self._rules != other._rules:
             names = sorted({rule.name for rule in set(self._rules) ^ set(other._rules)})
             raise ValueError(
                 f"The operators have different blocks for {names}. Build both with the same options."
             )
-        reduction = reduction or self._reduction
-        if reduction not in ("mean", "sum"):
+        if reduction not in ("mean", "sum", None):
             raise ValueError(f"`reduction` is {reduction!r}. Choose 'mean' or 'sum'.")
+        # A divisor that counts the examples of only one batch, as in `sum() / 2`, makes no mean.
+        is_mean = jnp.where(
+            self._is_stated, self._is_mean, other._is_mean & (other._is_stated | self._is_mean)
+        )
+        is_mean = is_mean if reduction is None else jnp.asarray(reduction == "mean")
+        is_stated = self._is_stated | other._is_stated | (reduction is not None)
         examples = self._examples + other._examples
         share = factors.ratio(other._examples, examples)
 
         def combine(path: Any, ours: jax.Array, theirs: jax.Array) -> jax.Array:
-            is_total = reduction == "sum" or path[-1].name in ("input", "rows")
-            return ours + theirs if is_total else ours + share * (theirs - ours)
+            is_average = is_mean & (path[-1].name not in ("input", "rows"))
+            return jnp.where(is_average, ours + share * (theirs - ours), ours + theirs)
 
         statistics = jax.tree.map_with_path(combine, self._statistics, other._statistics)
-        return dataclasses.replace(self, _statistics=statistics, _examples=examples)
+        return Fisher(statistics, examples, is_mean, is_stated, self._rules, self._shapes)
 
     def _factors(self) -> list[tuple[Block, jax.Array, jax.Array]]:
         return [(rule.block, *rule.factors(self._statistics[rule.name])) for rule in self._rules]
@@ -168,6 +184,16 @@ def _apply_block(
     }
 
 
+def _check_scale_is_known(plan: Plan) -> None:
+    names = [rule.name for rule in plan.measured if rule.block.estimator == "untagged"]
+    if names and (operation := hidden_mean(example_losses(plan.program))):
+        raise ValueError(
+            f"The loss that {names[0]!r} serves takes its mean inside a `{operation}`, where the examples' "
+            "weights, and so the curvature's scale, cannot be seen. Take the mean outside it."
+        )
+
+
+@with_default_promotion
 def fisher(
     loss_fn: Callable[..., Any],
     params: PyTree,
@@ -181,7 +207,7 @@ def fisher(
     """The K-FAC approximation to the Fisher matrix of `loss_fn` on one batch, as an operator.
 
     It has the scale of the loss's Hessian: that of a sum is N times that of a mean. A parameter that
-    is no layer gets the matrix's diagonal.
+    is no layer gets the matrix's diagonal, which takes a pass for each of its entries or for each example.
 
     Args:
         loss_fn: The loss, as for `kfac`.
@@ -199,14 +225,18 @@ def fisher(
         [1.0, 0.0, 2.0]
     """
     check_estimator(estimator)
+    check_whole("seed", seed)
     requests = read_requests(blocks, params)
     shapes = tuple(shapes_of(named(params)).items())
+    wide = too_wide(batch)
 
     @jax.jit
     def build(arguments: Split, seed: jax.Array) -> Fisher:
         params, batch = arguments.join()
         program = trace(loss_fn, params, batch, has_aux)
+        check_unread(program, batch, wide)
         plan = make_plan(program, estimator, requests, one_batch=True)
+        _check_scale_is_known(plan)
 
         @functools.cache
         def gradient() -> Leaves:
@@ -214,8 +244,8 @@ def fisher(
             return {name: densified(g) for name, g in named(grads, is_row_sparse).items()}
 
         statistics = {rule.name: rule.from_gradient(gradient) for rule in plan.rules}
-        statistics |= measure(plan, seed).statistics
-        how = "sum" if program.marks and reduction(program).divisor is None else "mean"
-        return Fisher(statistics, example_count(program), tuple(plan.rules), shapes, how)
+        statistics |= measure(plan, seed, true_scale=True).statistics
+        how = jnp.asarray(reduction(program).is_mean), jnp.asarray(False)
+        return Fisher(statistics, example_count(program), *how, tuple(plan.rules), shapes)
 
     return build(Split.of((params, batch)), seed)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._tracing import Program, Step, Value
@@ -50,4 +51,4 @@ def _gain(program: Program, parameter: Value, meetings: Meetings) -> jax.Array:
     (_, forward), axis = jax.linearize(results, zeros(parameter)), program.axis_name
     changes = [weighted(change) for change in forward(zeros(parameter) + 1)]
     (squares,) = jax.linear_transpose(forward, zeros(parameter))(changes)
-    return jnp.sqrt(jnp.nan_to_num(abs(widened(placement.sum_across(squares, axis)))))
+    return factors.root(jnp.nan_to_num(abs(widened(placement.sum_across(squares, axis)))))

@@ -1,6 +1,9 @@
 """One batch's statistics for every block that has any."""
 
+import collections
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +11,12 @@ import jax.numpy as jnp
 from optax.tree import cast
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._blocks import Activations
-from kfac_jax_port._curvature.estimators import tagged, untagged
+from kfac_jax_port._blocks import Activations, OutputMoment
+from kfac_jax_port._curvature.estimators import Estimator, Passes, as_if_a_mean
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._rules.base import MeasuredRule
 from kfac_jax_port._tracing import upstream
+from kfac_jax_port._tracing.meetings import has_forward_derivative
 
 
 class Measurement(NamedTuple):
@@ -21,16 +25,52 @@ class Measurement(NamedTuple):
     noise: dict[str, jax.Array]  # by block, for each group; see `History`
 
 
-def measure(plan: Plan, seed: jax.Array) -> Measurement:
-    """Runs the model forward and backward, once for each estimator."""
-    result, rules = Measurement({}, {}, {}), [rule for rule in plan.rules if isinstance(rule, MeasuredRule)]
-    for estimator in sorted({rule.block.estimator for rule in rules}):
-        _measure(plan, [rule for rule in rules if rule.block.estimator == estimator], seed, into=result)
+def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:
+    """Runs the model forward and backward, once for each estimator.
+
+    Without `true_scale`, a constant factor on the statistics does not matter, which saves some work.
+    """
+    result, program, alike = Measurement({}, {}, {}), plan.program, collections.defaultdict(list)
+    for rule in plan.rules:
+        if isinstance(rule, MeasuredRule):
+            alike[rule.block.estimator, _needs_examples_apart(plan, rule)].append(rule)
+    for (name, apart), rules in sorted(alike.items()):
+        estimator = Estimator(program, name, seed, apart)
+        if plan.one_batch and apart and _is_quicker_forward(plan, rules, estimator):
+            for rule in rules:
+                squares = estimator.squares_by_entry(program.params[rule.name])
+                result.statistics[rule.name] = OutputMoment(squares[None])
+        elif name == "untagged" and not true_scale:
+            _measure(plan, rules, functools.partial(as_if_a_mean, program), into=result)
+        else:
+            _measure(plan, rules, estimator.passes, into=result)
     return result
 
 
-def _measure(plan: Plan, rules: list[MeasuredRule], seed: jax.Array, into: Measurement) -> None:
-    program, estimator = plan.program, rules[0].block.estimator
+def _needs_examples_apart(plan: Plan, rule: MeasuredRule) -> bool:
+    """A probe on a value that all examples share gets the sum of their cotangents, and not each one's.
+
+    Random signs make the square of that sum right on average, which will do for a layer or over many steps.
+    """
+    program, outputs = plan.program, [layer.output for layer in plan.layers[rule.name]]
+    if program.params[rule.name] in outputs:
+        return plan.one_batch or rule.block.estimator == "exact"
+    data = "batch" if "batch" in program.loss.origins else "arrays"
+    shared = any(data not in output.origins for output in outputs)
+    return shared and plan.one_batch and rule.block.estimator in ("empirical", "untagged")
+
+
+def _is_quicker_forward(plan: Plan, rules: list[MeasuredRule], estimator: Estimator) -> bool:
+    """For a few numbers that are in no layer, such as a temperature."""
+    blocks = [rule.block for rule in rules]
+    if any(block.layer != "unknown" or block.output_full for block in blocks):
+        return False
+    entries = sum(math.prod(block.shape) for block in blocks)
+    return entries < estimator.number_of_passes and has_forward_derivative(plan.program)
+
+
+def _measure(plan: Plan, rules: list[MeasuredRule], run: Callable[..., Passes], into: Measurement) -> None:
+    program = plan.program
     probed = list(dict.fromkeys(layer.output for rule in rules for layer in plan.layers[rule.name]))
     tapped = [value for rule in rules for layer in plan.layers[rule.name] for value in rule.taps(layer)]
 
@@ -47,8 +87,7 @@ def _measure(plan: Plan, rules: list[MeasuredRule], seed: jax.Array, into: Measu
     def observe(taps: list[Any], outputs: dict[str, Any]) -> dict[str, Any]:
         return {r.name: cast(r.observe(own, outputs[r.name]), own.dtype) for r, own in activations(taps)}
 
-    args = program, probed, tapped, functools.partial(placement.auto_sharded, observe_outputs)
-    passes = untagged(*args) if estimator == "untagged" else tagged(*args, estimator, seed)
+    passes = run(probed, tapped, functools.partial(placement.auto_sharded, observe_outputs))
     into.statistics.update(placement.auto_sharded(observe, passes.taps, passes.totals))
     into.outputs.update(passes.totals)
     reached = [upstream(mark.inputs[1:2]) for mark in program.marks]

@@ -27,6 +27,7 @@ class Plan:
     uses: dict[str, list[Use]]
     rules: list[Rule]  # one for each block
     layers: dict[str, list[Layer]]  # by block name
+    one_batch: bool  # no rule relies on steps to come
 
     @functools.cached_property
     def terms(self) -> dict[str, frozenset[int]]:
@@ -75,7 +76,7 @@ def make_plan(
     for name in program.params:
         if names is None or name in names:
             reached = [use for use in uses[name] if use.output in tagged]
-            own = estimator if program.params[name] in tagged else "untagged"
+            own = estimator if reached or program.params[name] in tagged else "untagged"
             usages[name] = _usage(reached or [use for use in uses[name] if use.output in in_model], own)
             if not usages[name].layers and set(map(type, uses[name])) == {Lookup}:
                 usages[name] = _Usage("table", [], own, "no gradient reaches its lookups")
@@ -93,7 +94,7 @@ def make_plan(
     kinds = [kind for kind in _rules.RULES if orthogonalize or not kind.needs_orthogonalize]
     kinds = [kind for kind in kinds if not (one_batch and getattr(kind, "counts_lookups", False))]
     rules = [next(rule for kind in kinds if (rule := kind((block,))).suits()) for block in blocks.values()]
-    return Plan(program, uses, rules, layers)
+    return Plan(program, uses, rules, layers, one_batch)
 
 
 def _usage(uses: list[Use], estimator: str) -> _Usage:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from kfac_jax_port import _rules
-from kfac_jax_port._trees import PyTree, named, path_name
+from kfac_jax_port._trees import PyTree, named, parts_and_leaves
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
@@ -30,7 +30,7 @@ def read_requests(blocks: Any, params: PyTree) -> dict[str, Request]:
     """
     if callable(blocks) and not isinstance(blocks, Mapping) and jax.tree.leaves(blocks) == [blocks]:
         blocks = blocks(params)
-    labels = {path_name(path) if path else "": label for path, label in jax.tree.leaves_with_path(blocks)}
+    labels = {"/".join(parts): label for parts, label in parts_and_leaves(blocks)}
     names = list(named(params))
     requests: dict[str, Request] = {}
     for path in sorted(labels, key=len):

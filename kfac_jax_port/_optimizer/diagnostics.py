@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _factors as factors
+from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._inversion import for_each_matrix
 from kfac_jax_port._optimizer.state import State, entries
 from kfac_jax_port._rules.damping import Damped
 from kfac_jax_port._trees import is_box
 
 
+@with_default_promotion
 def diagnostics(state: optax.OptState) -> dict[str, Any]:
     """Scalars to log. It decomposes every inverse, so call it now and then, not on every step.
 
@@ -22,6 +25,7 @@ def diagnostics(state: optax.OptState) -> dict[str, Any]:
         A dict. `steps` counts the steps taken, `skipped_steps` the batches that gave NaN or inf, and
         `refused_inversions` the times that a block kept its last inverse because the new one failed.
         `condition_number` holds that of each damped block, by path; a table's is its output factor's.
+        A state from `vmap` or `pmap` gives one value for each member.
 
     Examples:
         >>> tx = kfac(0.03, lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones((4, 2)))
@@ -35,9 +39,9 @@ def diagnostics(state: optax.OptState) -> dict[str, Any]:
         )
     states = jax.tree.map(lambda box: jax.tree.leaves(box)[0], found, is_leaf=is_box)  # NNX's
     return {
-        "steps": jnp.stack([own.steps for own in states]).max(),
-        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(),
-        "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(),
+        "steps": jnp.stack([own.steps for own in states]).max(0),
+        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(0),
+        "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(0),
         "condition_number": {name: value for own in states for name, value in _conditions(own).items()},
     }
 
@@ -47,15 +51,19 @@ def _is_state(node: Any) -> bool:
 
 
 def _conditions(state: State) -> dict[str, jax.Array]:
-    groups = {name: _condition(x.inverses) for name, x in state.stacks.items() if hasattr(x, "inverses")}
+    condition = _condition
+    for _ in range(jnp.ndim(state.steps)):
+        condition = jax.vmap(condition)
+    groups = {name: condition(x.inverses) for name, x in state.stacks.items() if hasattr(x, "inverses")}
     blocks = entries(state.starts).items()
-    return {name: groups[e.stack][e.start : e.stop].max() for name, e in blocks if e.stack in groups}
+    return {name: groups[e.stack][..., e.start : e.stop].max(-1) for name, e in blocks if e.stack in groups}
 
 
+@jax.default_matmul_precision("highest")
 def _condition(inverses: Damped) -> jax.Array:
     condition = jnp.ones(())
     for side in jax.tree.leaves((inverses.input, inverses.output)):
-        values = factors.eigen(side)[0]
+        values = for_each_matrix(lambda x: jnp.linalg.eigvalsh(x), side) if factors.is_full(side) else side
         floor = jnp.finfo(values.dtype).eps * values.max(-1)
         condition *= values.max(-1) / jnp.maximum(values.min(-1), floor)
     return condition

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kfac_jax_port._optimizer.state import Entry, State, entries
+from kfac_jax_port._trees import name_of
 
 Path = tuple[str, ...]
 Flat = dict[Path, Any]
@@ -14,10 +15,6 @@ _PLAIN = {"orthogonal": "kronecker", "elementwise": "vector"}
 def plain(rule: str) -> str:
     """The title of the rule that serves the same blocks without `orthogonalize`."""
     return _PLAIN.get(rule, rule)
-
-
-def name_of(path: Path) -> str:
-    return "/".join(path) or "params"
 
 
 def below(flat: Flat, root: Path) -> Flat:

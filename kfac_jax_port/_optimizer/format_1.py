@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, Flat, Reader, below, index_of, name_of, plain
+from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, Flat, Reader, below, index_of, plain
 from kfac_jax_port._optimizer.state import Entry
 from kfac_jax_port._rules.history import History
+from kfac_jax_port._trees import name_of
 
 _RENAMED = {"skipped": "skipped_steps", "refused": "refused_inversions"}
 _REWRITTEN = ("format", "parameters", "blocks", "starts", "growth", "refreshes", "magnitudes")
@@ -22,7 +23,9 @@ _REWRITTEN = ("format", "parameters", "blocks", "starts", "growth", "refreshes",
 def from_format_1(stored: Flat, like: Flat) -> Flat:
     if (*FORMAT_1, "value") in stored:  # NNX boxes every array
         stored = {path[:-1]: leaf for path, leaf in stored.items() if leaf is not None}
-    index = _format_1_index(stored, like)
+    names = _old_names(stored, like)
+    stored = _renamed(stored, {old: name for name, old in names.items()})
+    index = _format_1_index(stored, like, names)
     velocity = {name_of(path[1:]): path for path in like if path[0] == "velocity"}
     flat: Flat = {FORMAT_2: np.int32(2)} | {("starts", json.dumps(entry)): None for entry in index.values()}
     for path, leaf in stored.items():
@@ -44,6 +47,31 @@ def from_format_1(stored: Flat, like: Flat) -> Flat:
     return flat | _histories(stored, index)
 
 
+def _old_names(stored: Flat, like: Flat) -> dict[str, str]:
+    """Format 1 took any last field named `value` for a box's, and left it out of the parameter's name."""
+    known = {key.rpartition(" [")[0] for key in _keys(stored, "parameters")}
+    known |= {key for field in ("starts", "statistics", "counts", "momentum") for key in _keys(stored, field)}
+    names = {}
+    for name in (name for entry in index_of(like).values() for name in entry.shapes):
+        parts = name.split("/")
+        while parts[-1:] == ["value"] and name_of(parts) not in known:
+            parts.pop()
+        names[name] = name_of(parts) if name_of(parts) in known else name
+    return names
+
+
+def _renamed(stored: Flat, renamed: dict[str, str]) -> Flat:
+    def key(field: str, old: str) -> str:
+        if field == "parameters":
+            name, bracket, shape = old.rpartition(" [")
+            return renamed.get(name, name) + bracket + shape
+        if field == "blocks":
+            return json.dumps([renamed.get(x, x) if isinstance(x, str) else x for x in json.loads(old)])
+        return old if field == "magnitudes" else renamed.get(old, old)
+
+    return {(p[0], key(p[0], p[1]), *p[2:]) if p[1:] else p: leaf for p, leaf in stored.items()}
+
+
 def _histories(stored: Flat, index: dict[str, Entry]) -> Flat:
     """Format 1 had one count of refreshes, one noise for each estimator, and no norms."""
     flat: Flat = {}
@@ -57,12 +85,14 @@ def _histories(stored: Flat, index: dict[str, Entry]) -> Flat:
     return flat
 
 
-def _format_1_index(stored: Flat, like: Flat) -> dict[str, Entry]:
+def _format_1_index(stored: Flat, like: Flat, old_names: dict[str, str]) -> dict[str, Entry]:
     """Format 1 did not name its rules, so a block is given that of `like`. Its arrays must then fit."""
     names = {
         name for field in ("starts", "statistics", "counts", "momentum") for name in _keys(stored, field)
     }
-    spans = {name: span for name, *span in map(json.loads, _keys(stored, "blocks"))} or _bundles(like)
+    spans = {name: span for name, *span in map(json.loads, _keys(stored, "blocks"))} or _bundles(
+        like, old_names
+    )
     listed = (key.rpartition(" [") for key in _keys(stored, "parameters"))
     shapes = {name: json.loads("[" + shape) for name, _, shape in listed}
     shapes = shapes or _shapes(stored, like, names, spans)
@@ -71,9 +101,8 @@ def _format_1_index(stored: Flat, like: Flat) -> dict[str, Entry]:
         if name in shapes:
             stack, start, stop = spans.get(name, (name, 0, 1))
             own = {name: shapes[name] for name in entry.shapes if name in shapes}
-            index[name] = entry._replace(
-                shapes=own, rule=plain(entry.rule), stack=stack, start=start, stop=stop
-            )
+            rule = "squared" if ("statistics", name, "squares") in stored else plain(entry.rule)
+            index[name] = entry._replace(shapes=own, rule=rule, stack=stack, start=start, stop=stop)
     for name in names - {name for entry in index.values() for name in entry.shapes}:  # `like` lacks these
         index[name] = Entry({name: shapes.get(name, [])}, "unknown", "", False, name, 0, 1)
     return index
@@ -99,7 +128,7 @@ def _keys(stored: Flat, field: str) -> Iterable[str]:
     return [path[1] for path in stored if path[0] == field and path[1:]]
 
 
-def _bundles(like: Flat) -> dict[str, Any]:
+def _bundles(like: Flat, old_names: dict[str, str]) -> dict[str, Any]:
     """Format 1's stacking: by name, the blocks with one estimator and statistics of one shape and dtype."""
     statistics = collections.defaultdict(list)
     for path, leaf in like.items():
@@ -107,7 +136,7 @@ def _bundles(like: Flat) -> dict[str, Any]:
             statistics[path[1]].append((path[3:], leaf.shape[1:], leaf.dtype))
     spans: dict[str, Any] = {}
     ends: dict[Any, tuple[str, int]] = {}  # each bundle's name, and its length so far
-    for name, entry in sorted(index_of(like).items()):
+    for name, entry in sorted(index_of(like).items(), key=lambda item: old_names[item[0]]):
         if entry.stack in statistics:
             own = (x for x in statistics[entry.stack] if entry.rule != "elementwise" or x[0] == ("output",))
             key = frozenset(own), entry.estimator

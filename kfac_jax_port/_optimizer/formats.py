@@ -18,12 +18,11 @@ from kfac_jax_port._optimizer.flat import (
     Reader,
     below,
     index_of,
-    name_of,
     plain,
 )
 from kfac_jax_port._optimizer.format_1 import from_format_1
 from kfac_jax_port._optimizer.state import Entry
-from kfac_jax_port._trees import PyTree, path_parts
+from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
 
 _BY_GROUP = ("statistics", "inverses")  # the fields of a stack whose arrays are joined along their first axis
 
@@ -50,8 +49,7 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
         >>> int(diagnostics(state)["steps"])
         1
     """
-    source = {path_parts(path): leaf for path, leaf in jax.tree.leaves_with_path(stored, lambda x: x is None)}
-    target = {path_parts(path): leaf for path, leaf in jax.tree.leaves_with_path(like)}
+    source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
     values: Flat = {}
     for root in [path[:-1] for path in target if path[-1:] == FORMAT_2]:  # each K-FAC state
         _check_format(source, root)
@@ -173,7 +171,8 @@ def _check_same_model(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str,
         if was.get(name) != now.get(name):
             raise ValueError(
                 f"{name!r} has {was.get(name, 'no block')} in `stored`, and {now.get(name, 'none')} in "
-                "`like`. Build `like` with the `blocks` and `estimator` that the stored run had."
+                "`like`. Build `like` with the `blocks` and `estimator` that the stored run had. For a "
+                f"layer that had the fallback then, that is `blocks={{{name!r}: 'squared_gradient'}}`."
             )
     return grown
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import jax
+
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._curvature.plan import Plan, make_plan
@@ -26,13 +28,13 @@ class Planner(NamedTuple):
     orthogonalize: bool = False
 
     def for_step(self, whole: PyTree, own: Leaves, batch: PyTree) -> Plan:
-        program = trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name)
+        program = self._trace(whole, batch)
         check_data_parallel(program)
         return self._plan(program, whole, own)
 
     def for_example(self, whole: PyTree, own: Leaves) -> Plan:
         def traced(batch: PyTree) -> Program:
-            return trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name, bind_axis=True)
+            return self._trace(whole, batch, bind_axis=True)
 
         try:
             program = traced(self.example_batch)
@@ -46,6 +48,26 @@ class Planner(NamedTuple):
             else:
                 raise
         return self._plan(program, whole, own)
+
+    def check_replicas_agree(self, program: Program, grads: Leaves) -> None:
+        """Devices that share a gradient but measure curvature each on its own batch would drift apart."""
+        axes = set(placement.untracked_axes()) if self.axis_name is None else set()
+        batch = (value for value in program.body.inputs if "batch" in value.origins and not value.is_mutable)
+        split = {axis for value in batch for axis in value.aval.manual_axis_type.varying}
+        axes |= split.difference(
+            placement.axis_names(self.axis_name), *map(placement.varying_axes, jax.tree.leaves(grads))
+        )
+        if axes:
+            name = next(iter(axes)) if len(axes) == 1 else tuple(sorted(map(str, axes)))
+            raise ValueError(
+                f"The update is mapped over the devices' axis {name!r}, which the optimizer was not told of. "
+                f"If that splits the batch, build it with `axis_name={name!r}`, or the devices' parameters "
+                "drift apart. If each device has a run of its own, or the whole batch, pass `axis_name=()`."
+            )
+
+    def _trace(self, whole: PyTree, batch: PyTree, bind_axis: bool = False) -> Program:
+        axis_name = None if self.axis_name == () else self.axis_name
+        return trace(self.loss_fn, whole, batch, self.has_aux, axis_name, bind_axis)
 
     def _plan(self, program: Program, whole: PyTree, own: Leaves) -> Plan:
         expected = {name: shape for name, shape in shapes_of(named(whole)).items() if name in own}

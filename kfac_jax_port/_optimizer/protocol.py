@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kfac_jax_port._checks import check_loss_fn, check_same_shapes
+from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default_promotion
 from kfac_jax_port._curvature.requests import check_estimator
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.integers import IntegerTracer
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import State, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
-from kfac_jax_port._rows import RowSparse, is_row_sparse
+from kfac_jax_port._rows import RowSparse, is_row_sparse, with_rows
+from kfac_jax_port._rows.ownership import probing
 from kfac_jax_port._rules.context import Options
+from kfac_jax_port._tracing.boundary import check_unread, too_wide
 from kfac_jax_port._trees import Leaves, PyTree, Split, is_array, is_trainable, named, replace, shapes_of
 
 _MISSING: Any = object()
@@ -26,9 +29,12 @@ def transformation(
     check_loss_fn(planner.loss_fn)
     check_estimator(planner.estimator)
     options.check()
+    with_traced_integers = IntegerTracer()
 
+    @with_default_promotion
     def init_fn(params: PyTree) -> State:
-        if _is_placeholder(params):  # each 0 stands for a whole field that is not shaped like the parameters
+        # Each 0 stands for a whole field that is not shaped like the parameters.
+        if _is_placeholder(params) or probing.get():
             return State._make([0] * len(State._fields))._replace(velocity=params)
         if planner.example_params is None and _is_partial(params):
             raise ValueError(
@@ -40,13 +46,17 @@ def transformation(
         plan = planner.for_example(params if planner.example_params is None else planner.example_params, own)
         return initial_state(plan, own, descent.init(plan, params))
 
-    @jax.jit(inline=True)  # outside `jit`, the update's conds would otherwise be compiled again on every call
-    def step(arguments: Split, state: State) -> tuple[Leaves, State]:
+    # Outside `jit`, the update's conds would otherwise be compiled again on every call.
+    @jax.jit(inline=True, static_argnames="wide")
+    def step(arguments: Split, state: State, wide: tuple[int, ...]) -> tuple[Leaves, State]:
         grads, own, whole, batch = arguments.join()
         plan = planner.for_step(whole, own, batch)
+        check_unread(plan.program, batch, wide)
+        planner.check_replicas_agree(plan.program, grads)
         check_blocks(state, jax.eval_shape(lambda x: initial_state(plan, x, descent.init(plan, x)), own))
         return update(plan, grads, own, state, options, descent)
 
+    @with_default_promotion
     def update_fn(
         updates: PyTree,
         state: State,
@@ -68,9 +78,11 @@ def transformation(
         usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
         check_state(state, shapes_of(own))
         check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
-        results, state = step(Split.of((usable, own, whole, batch)), state)
+        batch = with_traced_integers(batch, lambda batch: planner.for_step(whole, own, batch).rules)
+        results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch))
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
+        results |= {n: with_rows(x, x.rows, distinct=True) for n, x in results.items() if is_row_sparse(x)}
         results |= {name: _bare_rows(name, results[name]) for name in gathered}
         return replace(updates, results, is_row_sparse), state
 
@@ -85,7 +97,10 @@ def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_param
     if batch is _MISSING:
         raise ValueError(
             "K-FAC needs the batch to measure curvature, and `batch=` was not given. Call "
-            "`update(grads, state, params, batch=batch)`; in Flax linen, use `kj.linen.TrainState`."
+            "`update(grads, state, params, batch=batch)`; in Flax linen, use `kj.linen.TrainState`. "
+            "optax drops it where `MultiSteps` is inside another transformation: wrap that as "
+            "`optax.GradientTransformationExtraArgs(multi.init, multi.update)`. The manual has the way "
+            "round for `lookahead` and the like."
         )
     if _is_partial(whole) or named(whole).keys() < named(example_params).keys():
         raise ValueError(

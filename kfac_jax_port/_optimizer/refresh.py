@@ -54,7 +54,8 @@ def what_is_due(plan: Plan, state: State, norms: Norms, options: Options) -> Due
 def _on_schedule(steps: jax.Array, every: Any) -> jax.Array:
     """Curvature changes fastest at the start, so the interval starts at 1 and doubles up to `every`."""
     power_of_two = 1 << (31 - jax.lax.clz(jnp.maximum(steps, 1)))
-    return steps % jnp.minimum(power_of_two, every) == 0
+    every = jnp.maximum(jnp.minimum(power_of_two, every).astype(jnp.int32), 1)  # a schedule's is not checked
+    return steps % every == 0
 
 
 def _longest_gap(steps: jax.Array, every: Any) -> jax.Array:
@@ -109,7 +110,7 @@ def _refresh_statistics(
 
     def measured(old: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
         seed = jnp.asarray(options.seed, jnp.uint32) * 0x10001 + state.steps.astype(jnp.uint32) * 0x3779B1
-        statistics, outputs, noise = measure(plan, seed)
+        statistics, outputs, noise = measure(plan, seed, true_scale=not options.normalize)
         new = {
             s.name: concatenated((statistics[b.name], noise[b.name]) for b in s.blocks) for s in plan.measured
         }

@@ -57,7 +57,7 @@ def scale_by_kfac(
         example_params: All parameters, or their shapes, where `optax.partition` or `optax.masked` shows
             this transformation only some. `update` then needs `all_params=params`.
         seed: Seeds the sampled estimator.
-        axis_name: Inside `shard_map`, the axis that splits the batch.
+        axis_name: Inside `shard_map` or `pmap`, the axis that splits the batch; `()` if none does.
 
     Examples:
         >>> loss_fn = lambda w, x: losses.l2_loss(x @ w).mean()

@@ -1,6 +1,6 @@
 """Rows of a table: row-sparse values, reading and writing them, and merging repeated ids."""
 
-from kfac_jax_port._rows.access import take_rows, widen, write_rows
+from kfac_jax_port._rows.access import integers, take_rows, widen, write_rows
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.packing import Merged, Pack, pack_dense, pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, densified, is_row_sparse, with_rows

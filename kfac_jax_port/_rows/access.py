@@ -4,13 +4,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _placement as placement
 
 
+def integers(name: str, ids: Any) -> jax.Array:
+    """`ids` as an array. JAX would cut NumPy's to their low 32 bits; here a huge one stays out of range."""
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ids)):
+        ids = np.asarray(ids)
+        if ids.size == 0 or (ids.dtype.kind in "iu" and ids.dtype.itemsize > 4):
+            ids = ids.clip(-(2**31), 2**31 - 1).astype(np.int32)
+    array = jnp.asarray(ids)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"`{name}` has dtype {array.dtype}, but must be integers. Cast them to int32.")
+    return array
+
+
 def widen(ids: Any, num_rows: int) -> jax.Array:
     """Ids of any integer type as int32, with `num_rows` in place of those out of range."""
-    ids = jnp.asarray(ids)
+    ids = integers("ids", ids)
     inside = ids >= 0
     if jnp.iinfo(ids.dtype).max >= num_rows:
         inside &= ids < num_rows

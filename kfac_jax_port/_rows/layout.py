@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import check_whole, with_default_promotion
 from kfac_jax_port._rows.access import widen
 
 
@@ -39,6 +40,7 @@ class RowLayout:
     def __post_init__(self) -> None:
         if self.order not in ("contiguous", "modulo"):
             raise ValueError(f"`order` is {self.order!r}, which is unknown. Choose 'contiguous' or 'modulo'.")
+        check_whole("num_rows", self.num_rows)
         if self.padded_rows >= 2**31 or self.num_rows < 1:
             raise ValueError(f"`num_rows` is {self.num_rows}. Give a table of 1 to 2**31 - 1 rows.")
 
@@ -56,6 +58,7 @@ class RowLayout:
             return ids
         return ids % self._shards * (self.padded_rows // self._shards) + ids // self._shards
 
+    @with_default_promotion
     def locate(self, ids: Any) -> jax.Array:
         """Where the rows `ids` are stored. Ids outside `[0, num_rows)` land outside the table."""
         ids = widen(ids, self.num_rows)

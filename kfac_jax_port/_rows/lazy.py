@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
+from kfac_jax_port._rows.ownership import is_opaque, owners
 from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
-from kfac_jax_port._trees import Leaves, PyTree, named, only, path_name, path_parts, replace
+from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -26,7 +29,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Args:
         tx: A transformation or a chain whose parts treat each row by itself, clip by norm, or are
-            this library's. A part that mixes rows, such as Muon, would see the touched ones only.
+            this library's. A part that mixes rows, such as Muon or LAMB's trust ratio, sees the touched
+            ones only; the manual says what each then computes.
 
     Examples:
         >>> tx, table = lazy(optax.sgd(0.5)), jnp.ones((3, 1))
@@ -34,7 +38,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         >>> optax.apply_updates(table, updates).tolist()
         [[1.0], [0.5], [1.0]]
     """
-    inner = optax.with_extra_args_support(tx)
+    inner = with_extra_args(tx)
 
     def init(params: PyTree) -> optax.OptState:
         placed = {name: leaf for name, leaf in named(params).items() if _is_placed(leaf)}
@@ -42,14 +46,15 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             return _init_on_host(inner.init, params, placed)
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)
-        moved = {path: jax.device_put(*pair) for path, pair in _shardings(state, params, placed).items()}
-        return _replace_leaves(state, moved)
+        shardings = _shardings(inner.init, state, params, placed)
+        return _replace_leaves(state, {path: jax.device_put(*pair) for path, pair in shardings.items()})
 
+    @with_default_promotion
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, Any]:
         tables = {name: _merged(g) for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
-        per_row = _per_row_state(state, updates, tables)
+        per_row = _per_row_state(inner.init, state, updates if params is None else params, tables)
         row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
         row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
         row_grads = replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse)
@@ -58,7 +63,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             extra_args["all_params"] = params
         gathered = row_grads, _replace_leaves(state, row_state), replace(params, row_params)
         results, state = inner.update(*gathered, **extra_args)
-        rows = dict(jax.tree.leaves_with_path(state, _is_opaque))
+        rows = dict(jax.tree.leaves_with_path(state, is_opaque))
         written = {k: write_rows(leaf, tables[n].ids, rows[k], add=False) for k, (n, leaf) in per_row.items()}
         sparse = {n: _used_rows(tables[n], leaf) for n, leaf in named(results).items() if n in tables}
         return replace(results, sparse), _replace_leaves(state, written)
@@ -66,22 +71,17 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _is_opaque(node: Any) -> bool:
-    """A state that indexes whole tables itself says so, and is handed on as it is."""
-    return getattr(type(node), "indexes_rows_itself", False)
-
-
 def _is_placed(leaf: Any) -> bool:
     concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return concrete and (len(leaf.sharding.device_set) > 1 or placement.on_host(leaf))
 
 
-def _shardings(state: optax.OptState, params: PyTree, placed: Leaves) -> dict[Any, tuple[Any, Any]]:
+def _shardings(init: optax.TransformInitFn, state: Any, params: PyTree, placed: Leaves) -> dict[Any, Any]:
     """The state's arrays that are shaped like a placed parameter, each with that one's sharding."""
     return {
         path: (leaf, placed[name].sharding)
-        for path, (name, leaf) in _mirrors(state, params).items()
-        if name in placed and leaf.shape == placed[name].shape
+        for path, (name, leaf) in _owned(init, state, params, [n for n in placed if placed[n].ndim]).items()
+        if leaf.shape == placed[name].shape
     }
 
 
@@ -92,7 +92,7 @@ def _init_on_host(init: optax.TransformInitFn, params: PyTree, placed: Leaves) -
         return init(jax.tree.map(placement.fetched, params))
 
     shapes = jax.eval_shape(build, params)
-    known = _shardings(shapes, params, placed)
+    known = _shardings(init, shapes, params, placed)
     targets = [known[path][1] if path in known else None for path, _ in jax.tree.leaves_with_path(shapes)]
     leaves = jax.jit(lambda params: jax.tree.leaves(build(params)), out_shardings=targets)(params)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
@@ -104,33 +104,27 @@ def _merged(gradient: RowSparse) -> RowSparse:
         return pack.merged(values)
 
     ids, rows = placement.auto_sharded(merge, {"table": gradient})["table"]
-    return RowSparse(ids, rows, gradient.num_rows)
+    return RowSparse(ids, rows.astype(gradient.dtype), gradient.num_rows)
 
 
 def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:
     used = (table.ids < table.num_rows).reshape(-1, *[1] * (rows.ndim - 1))
-    return with_rows(table, jnp.where(used, rows, 0))
+    return with_rows(table, jnp.where(used, rows, 0), distinct=True)
 
 
 def _replace_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=_is_opaque)
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_opaque)
 
 
-def _mirrors(state: optax.OptState, params: PyTree) -> dict[Any, tuple[str, Any]]:
-    """The state's arrays by path, each with the parameter whose path its own ends in."""
-    names = {path_parts(at): path_name(at) for at, _ in jax.tree.leaves_with_path(params, is_row_sparse)}
-    found = {}
-    for path, leaf in jax.tree.leaves_with_path(state, _is_opaque):
-        parts = path_parts(path)
-        # A parameter's state may be a list of arrays, as in SM3.
-        stems = (parts, parts[:-1]) if path and isinstance(path[-1], jax.tree_util.SequenceKey) else (parts,)
-        endings = (stem[start:] for stem in stems for start in range(len(stem) + 1))
-        if hasattr(leaf, "shape") and (name := next((names[end] for end in endings if end in names), None)):
-            found[path] = (name, leaf)
-    return found
+def _owned(init: optax.TransformInitFn, state: Any, params: PyTree, names: list[str]) -> dict[Any, Any]:
+    """The state's arrays that belong to the parameters `names`, by path, each with its parameter's name."""
+    if not names:
+        return {}
+    found = zip(jax.tree.leaves_with_path(state, is_opaque), owners(init, params, names, state), strict=True)
+    return {path: (name, leaf) for (path, leaf), name in found if name}
 
 
-def _per_row_state(state: optax.OptState, updates: PyTree, tables: Leaves) -> dict[Any, tuple[str, Any]]:
+def _per_row_state(init: optax.TransformInitFn, state: Any, params: PyTree, tables: Leaves) -> dict[Any, Any]:
     def spans_steps(node: Any) -> bool:
         return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
 
@@ -139,14 +133,12 @@ def _per_row_state(state: optax.OptState, updates: PyTree, tables: Leaves) -> di
             "`lazy` cannot wrap gradient accumulation, which updates the rows of earlier batches too. "
             "Add the RowSparse gradients up with `+` and update once, or use dense gradients."
         )
-    per_row = {}
-    for path, (name, leaf) in _mirrors(state, updates).items():
-        if name in tables and leaf.shape == tables[name].shape:
-            per_row[path] = (name, leaf)
-        elif name in tables and tables[name].num_rows in leaf.shape and leaf.size > 1:
+    per_row = _owned(init, state, params, list(tables))
+    for path, (name, leaf) in per_row.items():
+        if leaf.shape != tables[name].shape:
             raise ValueError(
                 f"The state {jax.tree_util.keystr(path)} has shape {leaf.shape}, and the table {name!r} has "
-                f"{tables[name].shape}, so the transformation is not row-wise. Use a row-wise one, "
-                "such as Adam or Adagrad, or a dense gradient. A stored K-FAC state needs `migrate` first."
+                f"{tables[name].shape}, so the transformation is not row-wise. Use a row-wise one, such as "
+                "Adam or Adagrad, or a dense gradient. If a table has gained rows, use `migrate` first."
             )
     return per_row

@@ -14,6 +14,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.merging import first_occurrence
 from kfac_jax_port._rows.row_sparse import RowSparse
 from kfac_jax_port._rows.tiling import Tiling
+from kfac_jax_port._trees import working_dtype
 
 _MOST_IDS = 2**31 - 1
 _SMALL = 2**16  # entries of a dense gradient that cost less to copy, or to send to all devices, than a kernel
@@ -137,5 +138,5 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids) -> Pack:
         unused = jnp.full(size - border, -1, jnp.int32).at[slots[-1] - border]
         distinct.append(unused.set(jnp.concatenate([ids[name] for name in short]), mode="drop"))
     entries = jnp.concatenate([*tiling.pad([rows[name] for name in long]), *(rows[name] for name in short)])
-    sums = jax.ops.segment_sum(entries, jnp.concatenate(slots), size)
+    sums = jax.ops.segment_sum(entries.astype(working_dtype(entries.dtype)), jnp.concatenate(slots), size)
     return Pack((*long, *short), tiling, sums, [], jnp.concatenate(distinct), jnp.concatenate(found))

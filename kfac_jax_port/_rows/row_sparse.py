@@ -1,5 +1,6 @@
 """The row-sparse value."""
 
+import functools
 import operator
 from typing import Any, NoReturn
 
@@ -8,8 +9,10 @@ import jax.extend.random
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows.access import widen, write_rows
-from kfac_jax_port._trees import concatenated
+from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._rows.access import integers, widen, write_rows
+from kfac_jax_port._rows.merging import first_occurrence
+from kfac_jax_port._trees import concatenated, working_dtype
 
 
 def _not_random(*_: Any) -> NoReturn:
@@ -34,7 +37,8 @@ class RowSparse:
     """Some rows of a table; the others are zero.
 
     It is a pytree, so it crosses `jit` and `scan`, and `optax.apply_updates` adds it to a table.
-    Two of them add up, and one can be multiplied or divided by a scalar.
+    It can be added to and subtracted from a table or another of its kind, and multiplied or divided by a
+    scalar. Repeated ids add up in float32 at least.
 
     Args:
         ids: Integers of any shape. Repeated ids add up. Those outside `[0, num_rows)` are ignored.
@@ -47,11 +51,10 @@ class RowSparse:
     """
 
     __array_ufunc__ = None  # makes NumPy defer to __radd__
+    _distinct = False  # whether no id repeats. It only saves work, so crossing `jit` may forget it
 
     def __init__(self, ids: Any, rows: Any, num_rows: int) -> None:
-        ids, rows, num_rows = jnp.asarray(ids), jnp.asarray(rows), operator.index(num_rows)
-        if not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise TypeError(f"`ids` has dtype {ids.dtype}, but ids are integers. Cast them to int32.")
+        ids, rows, num_rows = integers("ids", ids), jnp.asarray(rows), operator.index(num_rows)
         if rows.shape[: ids.ndim] != ids.shape:
             raise ValueError(
                 f"`rows` has shape {rows.shape}, which does not start with the shape of `ids`, "
@@ -83,7 +86,10 @@ class RowSparse:
         """The whole table."""
         return jnp.zeros(self.shape, self.dtype) + self
 
+    @with_default_promotion
     def __add__(self, other: Any) -> Any:
+        if isinstance(other, int) and other == 0:  # where `sum` starts
+            return self
         if jnp.shape(other) != self.shape if not is_row_sparse(other) else other.shape != self.shape:
             raise ValueError(
                 f"A RowSparse of shape {self.shape} cannot be added to a value of shape "
@@ -92,15 +98,26 @@ class RowSparse:
         if is_row_sparse(other):
             ids, rows = placement.auto_sharded(concatenated, [(x.ids, x.rows) for x in (self, other)])
             return RowSparse(ids, rows, self.num_rows)
-        return write_rows(jnp.asarray(other), self.ids, self.rows, add=True)
+        table, entries = jnp.asarray(other), (self.ids, self.rows)
+        if table.dtype.itemsize < 4 and not self._distinct:
+            entries = placement.auto_sharded(functools.partial(_summed, self.num_rows), *entries)
+        return write_rows(table, *entries, add=True)
 
     __radd__ = __add__
 
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    @with_default_promotion
     def __mul__(self, scalar: Any) -> "RowSparse":
         return with_rows(self, self.rows * _scalar(scalar))
 
     __rmul__ = __mul__
 
+    @with_default_promotion
     def __truediv__(self, scalar: Any) -> "RowSparse":
         return with_rows(self, self.rows / _scalar(scalar))
 
@@ -122,6 +139,13 @@ class RowSparse:
         return value
 
 
+def _summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each id's rows added up where it first occurs. In bfloat16 a sum of ones would stop at 256."""
+    ids, rows = placement.replicate(ids), placement.replicate(rows.astype(working_dtype(rows.dtype)))
+    first = first_occurrence(ids, bound=num_rows)
+    return jnp.where(first == jnp.arange(len(ids)), ids, num_rows), jax.ops.segment_sum(rows, first, len(ids))
+
+
 def _scalar(value: Any) -> Any:
     if is_row_sparse(value) or jnp.ndim(value):
         raise TypeError(f"A RowSparse scales by a scalar, not by shape {value.shape}. Use `.to_dense()`.")
@@ -136,6 +160,8 @@ def densified(value: Any) -> Any:
     return value.to_dense() if is_row_sparse(value) else value
 
 
-def with_rows(value: RowSparse, rows: Any) -> RowSparse:
-    """`value`'s ids with other rows."""
-    return RowSparse.tree_unflatten(value.num_rows, (rows, value._ids))
+def with_rows(value: RowSparse, rows: Any, distinct: bool = False) -> RowSparse:
+    """`value`'s ids with other rows. With `distinct`, the caller knows that no id repeats."""
+    result = RowSparse.tree_unflatten(value.num_rows, (rows, value._ids))
+    result._distinct = distinct or value._distinct
+    return result

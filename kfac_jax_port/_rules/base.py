@@ -63,7 +63,7 @@ class Rule(abc.ABC, Generic[State]):
 
     def norms(self, gradients: Gradients) -> jax.Array:
         """Of the gradient's parts, as `(groups, parts)`. They show whether it is finite."""
-        return jnp.linalg.vector_norm(gradients.compact(self.name))[None, None]
+        return factors.length(gradients.compact(self.name))[None, None]
 
     def scale(self, table_scale: Any, normalize: bool) -> Any:
         """How many times the learning rate the block steps."""
@@ -120,13 +120,13 @@ class MeasuredRule(Rule[State]):
         return self.block.factor_shapes
 
     def norms(self, gradients: Gradients) -> jax.Array:
-        return jnp.linalg.vector_norm(self.fold(gradients), axis=2)
+        return factors.length(self.fold(gradients), 2)
 
     def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
         """The `norms` of the parts, where an input counts for more if the factor has seen little of it."""
         if state.inverses.input is None:
             return norms
-        return norms * jnp.sqrt(factors.diagonal(state.inverses.input))
+        return norms * factors.root(factors.diagonal(state.inverses.input))
 
     def needs_upkeep(self, state: State) -> Any:
         """Whether `upkeep` has work to do."""

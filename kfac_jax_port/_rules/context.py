@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from kfac_jax_port._blocks import Block
-from kfac_jax_port._checks import check_flag, check_range
+from kfac_jax_port._checks import check_flag, check_range, check_whole
 from kfac_jax_port._rows import Merged, Pack, densified, take_rows
 from kfac_jax_port._rules.history import History
 from kfac_jax_port._trees import Leaves
@@ -33,6 +33,8 @@ class Options:
         check_range("update_every", self.update_every, 1)
         check_range("invert_every", self.invert_every, 1)
         check_range("seed", self.seed, 0, 2**31 - 1)
+        for name in ("update_every", "invert_every", "seed"):
+            check_whole(name, getattr(self, name))
 
 
 class BatchIds(NamedTuple):

@@ -32,6 +32,6 @@ def damp_output(factor: jax.Array, input_mean: jax.Array | None, options: Option
         absolute = options.absolute_damping / mean
         input_mean, shift = jnp.ones_like(mean), jnp.zeros_like(mean)
     else:  # in these units the trace-norm π rule adds the same amount to both factors
-        shift = absolute = jnp.sqrt(options.absolute_damping / input_mean / mean)
+        shift = absolute = factors.root(options.absolute_damping / input_mean / mean)
     factor = factors.add_diagonal(factor, (absolute + options.damping * relative)[:, None])
     return Damped(None, factor, input_mean, mean, shift)

@@ -36,7 +36,7 @@ class History(NamedTuple):
     def after(self, norm: jax.Array, refreshed: jax.Array) -> "History":
         """With a step's norm in. A step without a gradient says nothing of the typical one."""
         decay, old = settings.NORM_DECAY, jnp.where(self.typical_norm > 0, self.typical_norm, norm)
-        typical = old * jnp.sqrt(decay + (1 - decay) * factors.ratio(self.clipped(norm), old) ** 2)
+        typical = old * factors.root(decay + (1 - decay) * factors.ratio(self.clipped(norm), old) ** 2)
         met = refreshed & (norm > 0)
         return self._replace(
             age=jnp.where(met, 0, self.age) + (norm > 0),

@@ -42,7 +42,7 @@ def sized(block: Block, step: jax.Array, change: jax.Array, inverses: Damped, co
     _, inputs, outputs = block.shape
     unit = jax.lax.rsqrt(inverses.input_mean)
     relative = context.norms.wholes[block.name] * unit * jax.lax.rsqrt(inverses.output_mean)
-    bound = jnp.sqrt(context.histories[block.name].noise) * math.sqrt(inputs * outputs)
+    bound = factors.root(context.histories[block.name].noise) * math.sqrt(inputs * outputs)
     scale = fade_out_noise(relative, bound) * inverse_root(change / outputs) * unit
     return step * scale[:, None, None]
 
@@ -51,7 +51,7 @@ def sized_by_parameter(block: Block, step: jax.Array, context: Context) -> jax.A
     """A step of RMS 1, for a block that does not know its input, scaled to move the output by about 1."""
     parameter, size = context.params[block.name], jnp.ones((), block.dtype)
     if context.options.normalize and parameter.ndim > 1 and not (block.is_table or block.is_vector):
-        size = jnp.sqrt(jnp.mean(parameter.astype(block.dtype) ** 2))
+        size = factors.root(jnp.mean(parameter.astype(block.dtype) ** 2))
         size = jnp.clip(size, math.prod(parameter.shape[:-1]) ** -0.5, 1)
     if block.name in context.gains:
         size /= jnp.maximum(size * context.gains[block.name], 1)

@@ -32,11 +32,11 @@ class Squared(Rule[SquaredState]):
         options, gradient = context.options, context.gradients.dense(self.block)[self.name]
         share = factors.newest_share(options.decay, context.steps + 1)
         squares = factors.blend(state.squares, gradient**2, share, context.finite)
-        curvature = jnp.sqrt(squares) if options.normalize else squares
+        curvature = factors.root(squares) if options.normalize else squares
         damping = options.damping * settings.FALLBACK_DAMPING * curvature.mean() + options.absolute_damping
         step = factors.ratio(gradient, curvature + damping)
         if options.normalize:
-            fade = fade_out_noise(jnp.sqrt(jnp.mean(gradient**2)), context.norms.largest[self.name])
+            fade = fade_out_noise(factors.root(jnp.mean(gradient**2)), context.norms.largest[self.name])
             step *= fade * inverse_root(jnp.mean(step**2))
         return {self.name: sized_by_parameter(self.block, step, context)}, SquaredState(squares)
 

@@ -111,7 +111,7 @@ class Table(MeasuredRule[TableState]):
     def norms(self, gradients: Gradients) -> jax.Array:
         packs = self._packs(gradients)
         squares = jnp.concatenate([pack.tiling.totals(pack.squares()) for pack in packs])
-        return jnp.sqrt(pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
+        return factors.root(pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
 
     def apply(self, state: TableState, context: Context) -> tuple[Leaves, TableState]:
         state = state._replace(unit=jnp.where(context.finite, state.unit / settings.COUNT_DECAY, state.unit))
@@ -156,11 +156,11 @@ class Table(MeasuredRule[TableState]):
         change = factors.ratio(total(weights * jnp.minimum(squares, cap)), all_weights)
         change *= jnp.where(moments.total > 0, factors.ratio(moments.total, moments.rows), 1)  # tr(A)
         sizes = np.array([math.prod(block.shape) for block in self.blocks], np.float32)
-        bound = of_table(jnp.sqrt(context.histories[self.name].noise * sizes))
+        bound = of_table(factors.root(context.histories[self.name].noise * sizes))
         unit = jax.lax.rsqrt(inverses.input_mean) * jax.lax.rsqrt(inverses.output_mean)
         size = fade_out_noise(of_table(context.norms.wholes[self.name]) * unit, bound)
         size *= inverse_root(change / self.block.shape[2])
-        return scales * size * reach * jnp.where(squares > cap, jnp.sqrt(factors.ratio(cap, squares)), 1)
+        return scales * size * reach * jnp.where(squares > cap, factors.root(factors.ratio(cap, squares)), 1)
 
     def shares(self, inverse_counts: jax.Array, lookups: jax.Array, rows: _Rows) -> _Shares:
         """A row that was often updated is better known, so it takes a smaller share of the step."""
@@ -180,7 +180,7 @@ class EvenTable(Table):
         """A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam."""
         reach = jnp.clip(inverse_root(factors.ratio(rows.average, rows.recent)), 1, settings.MOST_REACH)
         alike = (lookups > 0).astype(lookups.dtype)
-        return _Shares(jnp.sqrt(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
+        return _Shares(factors.root(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
 
 
 def _times(pack: Pack, factor: jax.Array, places: np.ndarray) -> Pack:

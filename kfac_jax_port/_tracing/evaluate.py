@@ -1,6 +1,6 @@
 """Running a program again, with probes added to some values and others handed back."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,11 @@ from jax.interpreters import ad
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.program import Body, Program, Step, Value
+from kfac_jax_port._tracing.program import Body, Program, Step, Value, upstream
 
 Values = dict[Value, Any]
-LOOKUPS = ("gather", "dynamic_slice", pool_p.name)
+_GATHERS = ("gather", "dynamic_slice")
+LOOKUPS = (*_GATHERS, pool_p.name)
 
 
 def zeros(value: Value, skip: int = 0) -> jax.Array:
@@ -54,16 +55,32 @@ def evaluate(
     """The `wanted` values, each with one leading axis for each scan around it.
 
     A probe is added to its value, so its cotangent is the value's. Values in a branch that is not
-    taken are zero. Without `effects`, what no wanted value needs, such as printing, is left out.
+    taken are zero. Without `effects`, what no wanted value needs, such as printing, is left out, and the
+    caller's references keep their values.
     """
-    run = _Run(wanted, effects)
+    run = _Run(program, wanted, effects)
     return run.body(program.body, [program.arguments[value] for value in program.body.inputs], probes)[1]
 
 
+def probed_function(
+    program: Program, probed: Sequence[Value], outputs: Sequence[Value], tapped: Sequence[Value]
+) -> tuple[Callable[[list[Any]], tuple[list[Any], list[Any]]], list[Any]]:
+    """A function from probes to `outputs` and taps, and zeros to call it with, first those of `probed`."""
+    # JAX 0.10 cannot differentiate a function that stores a value without a tangent in a reference.
+    steps = (step for step in program.body.walk() if any(value.is_mutable for value in step.written))
+    stored = [x for step in steps for x in step.inputs if x.is_float and x.constant is None]
+    every = list(dict.fromkeys([*probed, *stored]))
+
+    def run(probes: list[Any]) -> tuple[list[Any], list[Any]]:
+        taps = evaluate(program, [*outputs, *tapped], dict(zip(every, probes, strict=True)))
+        return [taps[value] for value in outputs], [taps[value] for value in tapped]
+
+    return run, [zeros(value) for value in every]
+
+
 class _Run:
-    def __init__(self, wanted: Collection[Value], effects: bool) -> None:
-        self.wanted = list(dict.fromkeys(wanted))
-        self.effects = effects
+    def __init__(self, program: Program, wanted: Collection[Value], effects: bool) -> None:
+        self.program, self.wanted, self.effects = program, list(dict.fromkeys(wanted)), effects
 
     def body(self, body: Body, args: Sequence[Any], probes: Mapping[Value, Any]) -> tuple[list[Any], Values]:
         values: Values = {}
@@ -74,17 +91,21 @@ class _Run:
                 values[value] = _probed(result, probes[value], value) if value in probes else result
 
         def read(value: Value) -> Any:
-            return values[value] if value.constant is None else value.constant
+            return values.get(value, value.constant)
 
         write(body.inputs, args)
-        for step in self._needed(body):
+        steps = self._needed(body)
+        if not (self.effects or body.parent):
+            outside = (x for step in steps for x in step.inputs if x.is_mutable and not x.producer)
+            values |= {value: jax.new_ref(read(value)[...]) for value in dict.fromkeys(outside)}
+        for step in steps:
             operands = [read(value) for value in step.inputs]
             with step.eqn.ctx.manager:
                 if step.bodies:
                     results, taps = self._nested(step, operands, probes)
                     nested.update(taps)
                 else:
-                    results = _apply(step, operands)
+                    results = operands if self._casts_a_table(step) else _apply(step, operands)
             write(step.outputs, results)
         taps = {value: _tapped(read(value), value) for value in self.wanted if value.body is body}
         return [read(value) for value in body.outputs] if body.parent else [], nested | taps
@@ -92,13 +113,25 @@ class _Run:
     def _needed(self, body: Body) -> list[Step]:
         if self.effects:
             return body.steps
-        needed = {*self.wanted, *(body.outputs if body.parent else ())}
+        visible = [*body.outputs, *(value for value in body.inputs if value.is_mutable)]
+        needed = {*self.wanted, *(visible if body.parent else ())}
         steps = []
         for step in reversed(body.steps):
-            if not needed.isdisjoint(step.outputs) or _within(step, self.wanted):
+            if not needed.isdisjoint(step.written) or _within(step, self.wanted):
                 needed.update(step.inputs)
                 steps.append(step)
         return steps[::-1]
+
+    def _casts_a_table(self, step: Step) -> bool:
+        """Flax casts a whole table before it looks rows up. Casting the rows gives the same values."""
+        if step.name != "convert_element_type":
+            return False
+        (table,), (cast,) = step.inputs, step.outputs
+        if not (table.is_float and cast.is_float and _only_looked_up(cast)) or table.is_data:
+            return False
+        # A dense gradient would add up repeated rows in the narrower type.
+        widens = table.aval.dtype.itemsize < cast.aval.dtype.itemsize
+        return not (widens and upstream([table]) & self.program.differentiated)
 
     def _nested(self, step: Step, operands: list[Any], probes: Mapping[Value, Any]) -> tuple[Any, Values]:
         probed, tapped = _within(step, probes), _within(step, self.wanted)
@@ -111,7 +144,7 @@ class _Run:
 
         if step.name == "cond":
             branches = [lambda args, inner, body=body: call(body, args, inner) for body in step.bodies]
-            results, taps = jax.lax.switch(operands[0], branches, operands[1:], inner)
+            results, taps = _branch(step, branches, operands, inner)
         elif step.name == "remat":
             prevent_cse = step.params["prevent_cse"]
             results, taps = jax.checkpoint(
@@ -133,17 +166,30 @@ class _Run:
         return results, dict(zip(tapped, taps, strict=True))
 
 
+def _branch(step: Step, branches: list[Any], operands: list[Any], inner: list[Any]) -> Any:
+    platforms = step.params.get("branches_platforms")
+    if platforms is None:
+        return jax.lax.switch(operands[0], branches, operands[1:], inner)
+    # A switch would lower every platform's branch on this one.
+    chosen = {
+        name: fn for names, fn in zip(platforms, branches, strict=True) for name in names or ["default"]
+    }
+    return jax.lax.platform_dependent(operands[1:], inner, **chosen)
+
+
 def _within(step: Step, values: Collection[Value]) -> list[Value]:
     return [value for body in step.bodies for value in values if body.contains(value)]
 
 
 def _as_array(result: Any, value: Value) -> Any:
-    return result if isinstance(result, jax.Array) else jnp.asarray(result, value.aval.dtype)
+    return (
+        result if value.is_mutable or isinstance(result, jax.Array) else jnp.asarray(result, value.aval.dtype)
+    )
 
 
 def _only_looked_up(value: Value) -> bool:
     steps = value.consumers
-    return value not in value.body.outputs and all(s.name in LOOKUPS and s.inputs[0] is value for s in steps)
+    return value not in value.body.outputs and all(s.name in _GATHERS and s.inputs[0] is value for s in steps)
 
 
 def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
@@ -152,13 +198,7 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
     def bind(*args: Any) -> Any:
         return primitive.bind(*args, **primitive.get_bind_params(step.params))
 
-    # Flax casts a whole table before it looks rows up. Casting the rows gives the same values.
-    table = step.inputs[0] if operands else None
-    if step.name == "convert_element_type" and table and table.is_float and not table.is_data:
-        (cast,) = step.outputs
-        if cast.is_float and _only_looked_up(cast) and all(s.name != pool_p.name for s in cast.consumers):
-            return operands
-    if step.name in ("gather", "dynamic_slice"):
+    if step.name in _GATHERS:
         dtype = step.outputs[0].aval.dtype
         if step.name == "gather" and placement.on_host(operands[0]):
             rows = _gather_on_host(step, *operands)
@@ -166,7 +206,8 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
             rows = placement.in_memory_of(operands[0], bind, *operands[1:], fetch=True)
         return [rows if rows.dtype == dtype else rows.astype(dtype)]
     if step.name != pool_p.name:
-        operands = [placement.fetched(operand) for operand in operands]
+        pairs = zip(step.inputs, operands, strict=True)
+        operands = [operand if value.is_mutable else placement.fetched(operand) for value, operand in pairs]
     return bind(*operands) if primitive.multiple_results else [bind(*operands)]
 
 

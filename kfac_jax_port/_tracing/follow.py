@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
 
-from kfac_jax_port._tracing import linear, lookups
+from kfac_jax_port._tracing import experts, linear, lookups
 from kfac_jax_port._tracing.convolution import convolution
 from kfac_jax_port._tracing.evaluate import LOOKUPS
 from kfac_jax_port._tracing.marks import mark_p
@@ -19,6 +19,13 @@ _REASONS = {
     "custom_vjp_call": "it is used inside a custom_vjp",
     "custom_jvp_call": "it is used inside a custom_jvp",
     "shard_map": "it is used inside a shard_map",
+    **dict.fromkeys(("new_ref", "swap", "addupdate"), "it is stored in a reference"),
+}
+_PRODUCTS = {
+    "dot_general": linear.dense,
+    "scaled_dot": linear.scaled,
+    "conv_general_dilated": convolution,
+    "ragged_dot_general": experts.ragged,
 }
 
 
@@ -28,7 +35,14 @@ def find_uses(program: Program) -> dict[str, list[Use]]:
     # A slice of a kernel is a smaller kernel, but a slice of a table is a lookup. Only now is it
     # known which is which.
     tables = [name for name, found in uses.items() if _is_sliced_table(program.params[name], found)]
-    return _Follower(program, tables).uses if tables else uses
+    if tables:
+        uses = _Follower(program, tables).uses
+    for output in program.empty_lookups:  # which table it was of is lost, so any that fits and is unused
+        for name, (_, *row) in ((n, value.shape) for n, value in program.params.items() if value.shape):
+            fits = list(output.shape[len(output.shape) - len(row) :]) == row
+            if fits and all(isinstance(use, Opaque) for use in uses[name]):
+                uses[name].append(lookups.empty(name, program.params[name].shape, output))
+    return uses
 
 
 def _is_sliced_table(parameter: Value, uses: list[Use]) -> bool:
@@ -54,11 +68,23 @@ class _Follower:
         for step in body.steps:
             if step.bodies:
                 self._enter(step)
-            elif step.outputs and not any(0 in output.shape for output in step.outputs[:1]):
-                for side, value in enumerate(step.inputs):
-                    self._pass_products(step, side)
-                    for view in self.views.get(value, ()):
+                continue
+            # Anything that is not known to be a layer or a rearrangement makes the parameter opaque.
+            may_be_known = step.outputs and all(value.is_float for value in step.written)
+            for side, value in enumerate(step.inputs):
+                self._pass_products(step, side)
+                for view in self.views.get(value, ()):
+                    if may_be_known or step.name in ("optimization_barrier", "device_put"):
                         self._follow(step, side, view)
+                    else:
+                        self._unknown(step, view)
+
+    def _unknown(self, step: Step, view: View) -> None:
+        reason = _REASONS.get(step.name, f"it passes through `{step.label}`, which is no layer")
+        if any(value.has_gradient and not (value.is_float or value.is_mutable) for value in step.outputs):
+            reason = f"the result of its `{step.label}` is not real"
+        for value in step.written:
+            self._add(reason, view, value)
 
     def _add(self, use: Use | str, view: View, output: Value) -> None:
         frozen = view.gain == 0
@@ -116,19 +142,17 @@ class _Follower:
                 self.views[value] += views
         elif step.name in LOOKUPS and side == 0:
             self._add((lookups.bag if step.name == pool_p.name else lookups.gather)(step, view), view, output)
-        elif step.name in ("dot_general", "conv_general_dilated"):
-            layer = (linear.dense if step.name == "dot_general" else convolution)(step, side, view)
+        elif step.name in _PRODUCTS:
+            layer = _PRODUCTS[step.name](step, side, view)
             self._add(layer, view, output)
-            if isinstance(layer, Linear):
+            if isinstance(layer, Linear) and step.name != "ragged_dot_general":  # its rows share no bias
                 self.products[output].append((linear.product_view(layer), layer))
         elif step.name in ("add", "add_any", "sub"):
             self._sum(step, side, view)
         elif step.name == "mul" and self._is_scale(step, side, view):
             self._add(linear.scale(step, side, view), view, output)
         else:
-            reason = _REASONS.get(step.name, f"it passes through `{step.name}`, which is no layer")
-            for value in step.outputs:
-                self._add(reason, view, value)
+            self._unknown(step, view)
 
     def _is_matrix(self, name: str, view: View) -> bool:
         """Whether the parameter has several long axes, beside one that stacks the layers of a scan."""

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._rows import RowSparse
+from kfac_jax_port._tracing.boundary import too_wide
 from kfac_jax_port._tracing.evaluate import evaluate, zeros
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.program import Program, Value, trace, upstream
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
 from kfac_jax_port._tracing.views import Folding
-from kfac_jax_port._trees import PyTree, Split, is_array, named, replace
+from kfac_jax_port._trees import PyTree, Split, crosses_jit, is_array, named, replace
 
 
 def why_dense(parameter: Value, uses: Sequence[Use]) -> str | None:
@@ -59,9 +61,9 @@ def sparse_value_and_grad(
         return loss_fn(params, *args, **kwargs)
 
     @functools.wraps(loss_fn)
+    @with_default_promotion
     def value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        # Python numbers stay concrete, as they do in `jax.value_and_grad`.
-        rest = Split.of((args, kwargs), lambda leaf: is_array(leaf) and not isinstance(leaf, float))
+        rest = Split.of((args, kwargs), _is_traced)
         program = trace(call, params, rest, has_aux, axis_name)
         check_data_parallel(program)
         loss, aux, grads = _differentiate(program)
@@ -71,6 +73,11 @@ def sparse_value_and_grad(
         return (loss, aux) if has_aux else loss, replace(params, grads)
 
     return value_and_grad
+
+
+def _is_traced(argument: Any) -> bool:
+    """Python numbers stay concrete, as in `jax.value_and_grad`. So do integers that tracing would cut."""
+    return crosses_jit(argument) and not isinstance(argument, float) and not too_wide(argument)
 
 
 def check_data_parallel(program: Program) -> None:
@@ -106,7 +113,7 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
 
     def run(weights: list[Any], probes: list[Any]) -> tuple[jax.Array, tuple[list[Any], list[Any]]]:
         arguments = program.arguments | dict(zip(dense.values(), weights, strict=True))
-        moved = dataclasses.replace(program, arguments=arguments)
+        moved = dataclasses.replace(program, arguments=arguments, differentiated=frozenset(dense.values()))
         wanted = [*program.body.outputs, *tapped]
         taps = evaluate(moved, wanted, dict(zip(probed, probes, strict=True)), effects=True)
         loss, *aux = (taps[value] for value in program.body.outputs)

@@ -1,5 +1,6 @@
 """Reading a product or a sum with a parameter as a linear layer."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.program import Step, Value
+from kfac_jax_port._tracing.rearrange import static_fill
 from kfac_jax_port._tracing.uses import Linear, Taps
 from kfac_jax_port._tracing.views import Axis, Folding, Run, View, moving, regroup, repeats
 from kfac_jax_port._trees import working_dtype
@@ -49,10 +51,25 @@ def kernel_layer(
 
 def dense(step: Step, side: int, view: View) -> Linear | str:
     """The use of `view` as operand `side` of a `dot_general`, or why it is no layer."""
-    contracting, batch = step.params["dimension_numbers"]
-    operand = step.inputs[1 - side]
+    return product(step, side, view, step.params["dimension_numbers"], step.inputs[1 - side].shape)
+
+
+def scaled(step: Step, side: int, view: View) -> Linear | str:
+    """The same for a `scaled_dot`. Scales that differ by block would leave no Kronecker product."""
+    first, second = map(static_fill, step.inputs[2:])
+    if side > 1 or not first or not second:
+        return "it is in a `scaled_dot` whose scales are not constants"
+    return dense(step, side, dataclasses.replace(view, gain=view.gain * first * second))
+
+
+def product(
+    step: Step, side: int, view: View, numbers: Any, shape: Sequence[int],
+    prepare: Callable[[jax.Array], jax.Array] = lambda x: x,
+) -> Linear | str:  # fmt: skip
+    """A product with these dimension `numbers`, whose other operand has `shape` once it is prepared."""
+    (contracting, batch), operand = numbers, step.inputs[1 - side]
     free = [i for i in range(len(view.axes)) if i not in (*contracting[side], *batch[side])]
-    rows = [i for i in range(len(operand.shape)) if i not in (*contracting[1 - side], *batch[1 - side])]
+    rows = [i for i in range(len(shape)) if i not in (*contracting[1 - side], *batch[1 - side])]
     if repeats(*(view.axes[i] for i in (*free, *contracting[side]))):
         return "it is broadcast inside a matrix product"
     groups = tuple(moving(*(view.axes[i] for i in batch[side]), *view.loops, view.fixed))
@@ -64,11 +81,11 @@ def dense(step: Step, side: int, view: View) -> Linear | str:
         return Arrangement(tuple(a for a, _ in parts), tuple(s for _, s in parts), view.loops, groups)
 
     shared = part(batch[side], keep_rows=True)
-    own_rows = [(axis, 0) for axis in row_axes([operand.shape[i] for i in rows])]
+    own_rows = [(axis, 0) for axis in row_axes([shape[i] for i in rows])]
     before = arrange(shared + own_rows + part(contracting[side]))
     after = arrange(shared + (own_rows + part(free) if side else part(free) + own_rows))
     order = (*batch[1 - side], *rows, *contracting[1 - side])
-    return kernel_layer("dense", view, step, operand, lambda x: x.transpose(order), before, after)
+    return kernel_layer("dense", view, step, operand, lambda x: prepare(x).transpose(order), before, after)
 
 
 def spread(view: View, value: Value, result: Value) -> View:

@@ -153,6 +153,8 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
     weights: list[tuple[Value, str, tuple[int, ...]]] = []
     while len(value.consumers) == 1 and value not in value.body.outputs:
         (step,) = value.consumers
+        if not (step.outputs and step.outputs[0].is_float):
+            break
         name = step.label
         others = [other for other in step.inputs if other is not value]
         if step.name == "reduce_sum" and all(axis < len(kept) for axis in step.params["axes"]):
@@ -164,7 +166,7 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
             and math.prod(others[0].shape[max(len(others[0].shape) - width, 0) :]) == 1
         ):
             weights.append((others[0], name, tuple(axis for axis in range(rank) if axis not in kept)))
-        elif step.name != "convert_element_type" or not step.outputs[0].is_float:
+        elif step.name != "convert_element_type":
             break
         value = step.outputs[0]
     if len(kept) == rank:
@@ -186,7 +188,9 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
         arrays = (taps[value.body.ran], *(taps[other] for other, _, _ in weights))
         total = over_loops(weigh, value, -1)(*arrays)
         rows = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32).reshape(bags), total.shape).ravel()
-        return Entries(lookup.entries(taps).ids, total.ravel(), rows, rows // (count // after.examples))
+        return Entries(
+            lookup.entries(taps).ids, total.ravel(), rows, rows // max(count // max(after.examples, 1), 1)
+        )
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
         found = entries(taps)
@@ -247,6 +251,19 @@ def bag(step: Step, view: View) -> Lookup | str:
         (source,) if reads_table else (),
         bag_length=None if bags or output.body.loops else ids.shape[1],
     )
+
+
+def empty(name: str, shape: Sequence[int], output: Value) -> Lookup:
+    """A lookup of no ids."""
+    folding = Folding.by_rows(shape)
+
+    def entries(_: Taps) -> Entries:
+        return _one_hot(jnp.zeros(0, jnp.int32), 0)
+
+    def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
+        return widened(cotangent).reshape(0, folding.shape[2])
+
+    return Lookup(name, output, "lookup", folding, (), entries, gradients, 0, 0, gradients)
 
 
 def position(view: View, output: Value, width: int) -> Lookup | None:

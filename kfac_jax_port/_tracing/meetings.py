@@ -1,6 +1,8 @@
 """Where a function of a parameter, such as `exp(s)`, meets the data in a product, a quotient or a sum."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jax.extend import core
 
 from kfac_jax_port._tracing.program import Program, Step, Value, upstream
 
@@ -13,19 +15,28 @@ class Meetings(NamedTuple):
     divisors: list[Value]  # the functions of the parameter that something is divided by
 
 
+def has_forward_derivative(program: Program) -> bool:
+    return not any(_is_or_holds_closed(step.eqn) for step in program.body.steps)
+
+
+def _is_or_holds_closed(eqn: Any) -> bool:
+    inner = (own for jaxpr in core.jaxprs_in_params(eqn.params) for own in jaxpr.eqns)
+    return eqn.primitive.name in _CLOSED or any(map(_is_or_holds_closed, inner))
+
+
 def find_meetings(program: Program, parameter: Value) -> Meetings:
     """Those outside loops and branches. Weighing the losses themselves is no use in the model."""
     predictions = upstream(mark.inputs[1] for mark in program.marks)
     model = predictions if parameter in predictions else upstream([program.loss])
     found, reached = Meetings([], []), {parameter}
     for step in program.body.steps:
-        if reached.isdisjoint(step.inputs) or model.isdisjoint(step.outputs):
+        if reached.isdisjoint(step.inputs) or model.isdisjoint(step.written):
             continue
-        if "batch" not in step.outputs[0].origins:
-            if step.bodies or step.name in _CLOSED:
+        if "batch" not in step.written[0].origins:
+            if step.bodies or step.name in _CLOSED or any(value.is_mutable for value in step.written):
                 return Meetings([], [])
-            reached.update(value for value in step.outputs if value.is_float)
-        elif step.name in _ELEMENTWISE and step.outputs[0].shape:
+            reached.update(value for value in step.outputs if value.has_gradient)
+        elif step.name in _ELEMENTWISE and step.outputs[0].shape and step.outputs[0].is_float:
             found.steps.append(step)
         is_inverse = step.name == "rsqrt" or (step.name == "integer_pow" and step.params["y"] < 0)
         if (is_inverse or step.name == "div") and step.inputs[-1] in reached:

@@ -44,34 +44,56 @@ class Reduction(NamedTuple):
     """How per-example losses become one."""
 
     size: int  # of the array that is summed
-    divisor: Value | None  # None for a sum
+    divisor: Value | None  # None for a sum, or for a product with one over `size`
     spans_devices: bool = False
+    is_mean: bool = False
 
 
 def reduction(program: Program) -> Reduction:
     """The reduction of the objective's largest term that depends on parameters and data."""
     found = [Reduction(1, None)]
-    pending: list[tuple[Value, tuple[Value, ...], bool]] = [(program.loss, (), False)]
-    seen = set()
+    pending: list[tuple[Value, tuple[Value, ...], tuple[float, ...], bool]] = [(program.loss, (), (), False)]
+    seen, batches = set(), {value.shape[0] for value in program.body.inputs if _is_batch(value)}
     while pending:
-        value, divisors, spans = pending.pop()
+        value, divisors, multipliers, spans = pending.pop()
         step = value.producer
         if step is None or value in seen or "params" not in value.origins or not value.is_data:
             continue
         seen.add(value)
-        if step.name == "reduce_sum":
-            shape = step.inputs[0].shape
+        if step.name == "reduce_sum" and _sums_examples(step.inputs[0], batches):  # as in `mean(0).sum()`
+            pending.append((step.inputs[0], (), (), spans))
+        elif step.name == "reduce_sum":
+            shape = step.inputs[0].shape[: max(step.params["axes"], default=0) + 1]
             counts = list(itertools.accumulate(shape, operator.mul))
             # Dividing by a constant that is no count of examples, as in `sum() / 2`, makes no mean.
-            divisor = next((d for d in divisors if d.origins or static_scalar(d) in counts), None)
+            divisor = next((d for d in divisors if d.origins or abs(static_scalar(d) or 0) in counts), None)
+            inverse = any(
+                math.isclose(abs(m) * n, 1, rel_tol=1e-6) for m in multipliers for n in counts if n > 2
+            )
             spans = spans and bool(divisors and divisors[0].origins)
-            found.append(Reduction(math.prod(shape), divisor, spans))
+            found.append(Reduction(math.prod(shape), divisor, spans, inverse or divisor is not None))
         elif step.name == "div" and "params" not in step.inputs[1].origins:
-            pending.append((step.inputs[0], (step.inputs[1], *divisors), False))
+            own = () if step.inputs[1].shape else (step.inputs[1],)
+            pending.append((step.inputs[0], (*own, *divisors), multipliers, False))
         elif step.name in _SCALAR_ARITHMETIC:
             spans = spans or step.name.startswith("psum")
-            pending += [(source, divisors, spans) for source in step.inputs]
+            multipliers += tuple(static_scalar(x) or 0 for x in step.inputs if step.name == "mul")
+            pending += [(source, divisors, multipliers, spans) for source in step.inputs]
     return max(reversed(found), key=lambda candidate: candidate.size)
+
+
+def _is_batch(value: Value) -> bool:
+    return "batch" in value.origins and bool(value.shape)
+
+
+def _sums_examples(value: Value, batches: set[int]) -> bool:
+    """Whether `value` is a sum or a mean over a first axis as long as the batch."""
+    step = value.producer
+    if step is not None and step.name == "div" and not step.inputs[1].shape:
+        step = step.inputs[0].producer
+    if step is None or step.name != "reduce_sum":
+        return False
+    return 0 in step.params["axes"] and step.inputs[0].shape[0] in batches
 
 
 def masked_examples(program: Program) -> int | None:

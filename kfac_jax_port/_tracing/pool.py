@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._rows import take_rows
 from kfac_jax_port._trees import working_dtype
 
@@ -94,6 +95,7 @@ def _spec(ids: Any) -> jax.sharding.PartitionSpec:
     return jax.sharding.PartitionSpec(ids.sharding.spec[0] if ids.ndim == 2 else None, None)
 
 
+@with_default_promotion
 def _forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
     return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=_spec(jax.typeof(ids)))
 
@@ -104,19 +106,23 @@ def _abstract(table: Any, ids: Any, weights: Any, *_: Any, pooling: Pooling) -> 
     return weights.update(shape=(pooling.num_bags, table.shape[1]), sharding=sharding, weak_type=False)
 
 
+@with_default_promotion
 def _jvp(primals: Any, tangents: Any, *, pooling: Pooling) -> tuple[Any, Any]:
     table, ids, weights, *bags = primals
     moving = {index: tangents[index] for index in (0, 2) if not isinstance(tangents[index], ad.Zero)}
+    if 0 in moving:  # widened first, so that the gradient of a repeated row is not summed in half precision
+        moving[0] = take_rows(moving[0].astype(weights.dtype), ids)
+    fixed = {0: take_rows(table, ids).astype(weights.dtype), 2: weights}
 
     def unfused(values: dict[int, jax.Array]) -> jax.Array:
-        rows = take_rows(values.get(0, table), ids)
         specs = _spec(jax.typeof(ids))
-        return placement.auto_sharded(pooling.combine, rows, values.get(2, weights), *bags, specs=specs)
+        return placement.auto_sharded(pooling.combine, *(fixed | values).values(), *bags, specs=specs)
 
-    _, tangent = jax.jvp(unfused, ({index: primals[index] for index in moving},), (moving,))
+    _, tangent = jax.jvp(unfused, ({index: fixed[index] for index in moving},), (moving,))
     return pool_p.bind(*primals, pooling=pooling), tangent
 
 
+@with_default_promotion
 def _batch(args: Any, axes: Any, *, pooling: Pooling) -> tuple[Any, int]:
     """Folds the mapped axis into the bags, and into the table's rows if the table is mapped too."""
     size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)

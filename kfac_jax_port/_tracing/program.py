@@ -32,7 +32,17 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+        """Whether it is an array of real numbers, as a layer's operands must be."""
+        return not self.is_mutable and jnp.issubdtype(self.aval.dtype, jnp.floating)
+
+    @property
+    def is_mutable(self) -> bool:
+        """A reference, or anything else that is no array: a step that takes it may write to it."""
+        return not isinstance(self.aval, jax.core.ShapedArray)
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.is_mutable or core.primal_dtype_to_tangent_dtype(self.aval.dtype) != jax.dtypes.float0
 
     @property
     def is_data(self) -> bool:
@@ -60,6 +70,11 @@ class Step:
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
+
+    @property
+    def written(self) -> list[Value]:
+        """Every value that its inputs may reach."""
+        return [*self.outputs, *(value for value in self.inputs if value.is_mutable)]
 
 
 class Body:
@@ -91,6 +106,7 @@ class Program:
     arguments: dict[Value, Any]
     aux: Split
     axis_name: Hashable | None  # inside `shard_map`, the axis that splits the batch
+    differentiated: frozenset[Value] = frozenset()  # the parameters whose whole gradient is being taken
 
     @property
     def loss(self) -> Value:
@@ -101,6 +117,10 @@ class Program:
         """The marked losses that count toward the loss."""
         useful = upstream([self.loss])
         return [s for s in self.body.walk() if s.eqn.primitive is mark_p and s.outputs[0] in useful]
+
+    @property
+    def empty_lookups(self) -> list[Value]:
+        return [value for step in self.body.walk() for value in step.outputs if _is_empty_lookup(value)]
 
 
 def upstream(values: Iterable[Value]) -> set[Value]:
@@ -214,17 +234,26 @@ def _has_mark(eqn: Any) -> bool:
 def _add_step(body: Body, eqn: Any, inputs: list[Value]) -> list[Value]:
     origins = frozenset().union(*(value.origins for value in inputs))
     step = Step(eqn, inputs, [], [])
-    step.outputs = [Value(var.aval, body, producer=step, origins=origins) for var in eqn.outvars]
+    step.outputs = [Value(var.aval, body, producer=step) for var in eqn.outvars]
+    for value in step.written:
+        value.origins |= {"batch"} if _is_empty_lookup(value) else origins
     for value in inputs:
         value.consumers.append(step)
     body.steps.append(step)
     if step.name in ("scan", "cond", "remat"):
         _open(body, step, origins)
     elif step.name != "stop_gradient":
-        sources = inputs[:1] if eqn.primitive is mark_p else [value for value in inputs if value.is_float]
-        for value in step.outputs:
-            value.sources = sources if value.is_float else []
+        sources = inputs[:1] if eqn.primitive is mark_p else [value for value in inputs if value.has_gradient]
+        for value in step.written:
+            value.sources += sources if value.has_gradient else []
     return step.outputs
+
+
+def _is_empty_lookup(value: Value) -> bool:
+    """JAX leaves a lookup of no ids out of the program, and puts an empty array of zeros in its place."""
+    step = value.producer
+    is_filled = step is not None and step.name == "broadcast_in_dim" and not step.inputs[0].origins
+    return is_filled and 0 in value.shape and value.is_float
 
 
 def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
@@ -244,6 +273,8 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
         step.bodies.append(body)
         for inner, outer in zip(body.inputs, operands, strict=True):
             inner.sources.append(outer)
+            if outer.is_mutable:
+                outer.sources.append(inner)
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
             outer.sources.append(inner)
             outer.origins |= inner.origins
@@ -254,4 +285,5 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
 
 def _same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     """Only a scan's constants and carries keep their rank in its body. JAX 0.12 does not count them."""
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+    ranks = ([len(getattr(var.aval, "shape", ())) for var in own] for own in (outer, inner))
+    return sum(a == b for a, b in zip(*ranks, strict=True))

@@ -12,6 +12,7 @@ from kfac_jax_port._tracing.views import Run, View
 UNCHANGED = (
     *("convert_element_type", "copy", "copy_p", "device_put", "name", "optimization_barrier"),
     *("pvary", "reduce_precision", "reshard", "sharding_constraint", "mesh_cast"),
+    *("layout_constraint", "relayout", "stage", "with_memory_space_constraint", "xla_metadata_value"),
 )
 _KEEP_SIZE = ("add", "sub", "neg", "reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate")
 
@@ -23,10 +24,18 @@ def static_scalar(value: Value) -> float | None:
         return None
     if step is None:
         return None if value.constant is None else float(value.constant)
-    operands = [v.constant if not v.is_float and not v.origins else static_scalar(v) for v in step.inputs]
+    operands = [static_scalar(v) if v.has_gradient or v.origins else v.constant for v in step.inputs]
     if step.name not in _FOLDS or any(x is None or isinstance(x, jax.core.Tracer) for x in operands):
         return None
     return _FOLDS[step.name](*map(float, operands))  # type: ignore[arg-type]
+
+
+def static_fill(value: Value) -> float | None:
+    """The number that all of an array's entries are, if that is known while tracing."""
+    step = value.producer
+    if value.shape and step is not None and step.name in ("broadcast_in_dim", "convert_element_type"):
+        return static_fill(step.inputs[0])
+    return static_scalar(value)
 
 
 _FOLDS: dict[str, Any] = {
@@ -49,7 +58,7 @@ def constant_after(value: Value) -> float:
             if not (factor := static_scalar(step.inputs[1 - side])):
                 break
             gain *= factor if step.name == "mul" else 1 / factor
-        elif step.name not in (*UNCHANGED, *_KEEP_SIZE) or len(step.outputs) > 1:
+        elif step.name not in (*UNCHANGED, *_KEEP_SIZE) or len(step.outputs) != 1:
             break
         value = step.outputs[0]
     return gain
@@ -61,7 +70,7 @@ def rearranged(step: Step, side: int, view: View) -> list[list[View]] | None:
     result: View | None = None
     if step.name in UNCHANGED:
         index = side if len(step.outputs) > 1 else 0
-        return [[view] if i == index and out.is_float else [] for i, out in enumerate(step.outputs)]
+        return [[view] if i == index else [] for i in range(len(step.outputs))]
     if step.name in ("stop_gradient", "neg"):
         result = dataclasses.replace(view, gain=-view.gain if step.name == "neg" else 0.0)
     elif step.name == "mul" or (step.name, side) == ("div", 0):
@@ -110,4 +119,6 @@ def _pieces(step: Step, view: View) -> list[list[View]] | None:
             return None
         shape = [end - begin for begin, end in zip(begins, ends, strict=True)]
         pieces.append([moved for part in parts if (moved := part.reshape(shape, output.shape))])
+        if len(pieces[-1]) < len(parts):
+            return None
     return pieces

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from .._checks import with_default_promotion
 from ._factors import Factors, init, tables
 from ._inputs import count
 from ._loss import Loss, loss
@@ -15,6 +16,7 @@ from ._problem import Problem, problem, sides
 from ._steps import checked_steps, update_cols, update_rows
 
 
+@with_default_promotion
 def fit(
     matrix: Any,
     rank: int,

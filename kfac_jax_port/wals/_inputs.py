@@ -73,4 +73,6 @@ def batch_ids(name: str, ids: Any, size: int) -> jax.Array | None:
         raise TypeError(f"{name} must be a vector of integers; got {ids.dtype} of shape {ids.shape}.")
     if isinstance(ids, np.ndarray) and (bad := ids[(ids < -1) | (ids >= size)]).size:
         raise ValueError(f"{name} holds {bad[0]}; ids run from 0 to {size - 1}, and -1 is padding.")
+    if isinstance(ids, jax.core.Tracer) and ids.dtype.itemsize > 4:  # a cast would keep the low bits
+        ids = jnp.where((ids >= 0) & (ids < size), ids.astype(jnp.int32), -1)
     return jnp.asarray(ids, jnp.int32)

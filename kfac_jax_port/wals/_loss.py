@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _placement as placement
+from .._checks import with_default_promotion
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, tables
 from ._inputs import batch_ids
@@ -32,6 +33,7 @@ class Loss(NamedTuple):
         return self.error + self.regularization
 
 
+@with_default_promotion
 def loss(factors: Factors, problem: Problem, *, row_ids: Any = None, col_ids: Any = None) -> Loss:
     """The objective over all cells, or over those of some rows or of some columns (-1 is padding).
 

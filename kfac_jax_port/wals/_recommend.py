@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _placement as placement
+from .._checks import with_default_promotion
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, overhangs, tables
 from ._inputs import batch_ids, count
@@ -16,6 +17,7 @@ from ._problem import Problem, Side, problem, sides
 Ranking = tuple[jax.Array, jax.Array]
 
 
+@with_default_promotion
 def recommend(factors: Factors, seen: Any, ids: Any = None, *, k: int = 10) -> Ranking:
     """The `k` columns of highest `u_i·v_j` for each row, leaving out its stored entries.
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from .._inversion import inverse_of
+from .._inversion import for_each_matrix, inverse_of
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._problem import TILE, Side
@@ -64,10 +64,13 @@ def _cholesky(side: Side, gram: jax.Array) -> Solver:
         trace = jnp.diagonal(system, axis1=1, axis2=2).sum(axis=1)
         ridge = jnp.maximum(side.ridge[chunk.ids].astype(gram.dtype), _least_ridge(trace))
         system += ridge[:, None, None] * jnp.eye(len(gram), dtype=gram.dtype)
-        root = lax.linalg.cholesky(system, symmetrize_input=False)
-        return jax.scipy.linalg.cho_solve((root, True), target[..., None])[..., 0]
+        return for_each_matrix(_solve_one, system, target)
 
     return solve
+
+
+def _solve_one(system: jax.Array, target: jax.Array) -> jax.Array:
+    return jax.scipy.linalg.cho_solve((lax.linalg.cholesky(system, symmetrize_input=False), True), target)
 
 
 def _conjugate_gradient(side: Side, gram: jax.Array, steps: int) -> Solver:

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from .. import _placement as placement
+from .._checks import with_default_promotion
 from ._factors import Factors, tables
 from ._inputs import batch_ids, count
 from ._problem import Problem, Side, sides
 from ._solvers import solve_rows
 
 
+@with_default_promotion
 def update_rows(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps: int | None = 2) -> Factors:
     """Solves for the rows' factors, with the columns' held fixed.
 
@@ -28,6 +30,7 @@ def update_rows(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps
     return factors._replace(rows=rows)
 
 
+@with_default_promotion
 def update_cols(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps: int | None = 2) -> Factors:
     """Solves for the columns' factors, with the rows' held fixed. See `update_rows`."""
     _, side = sides(problem)
@@ -36,6 +39,7 @@ def update_cols(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps
     return factors._replace(cols=cols)
 
 
+@with_default_promotion
 def project_rows(factors: Factors, problem: Problem) -> jax.Array:
     """The exact factors, `[new rows, rank]`, of rows that the model has not seen.
 
@@ -48,6 +52,7 @@ def project_rows(factors: Factors, problem: Problem) -> jax.Array:
     return _project(tables(factors, (None, problem.shape[1]))[1], side)
 
 
+@with_default_promotion
 def project_cols(factors: Factors, problem: Problem) -> jax.Array:
     """The exact factors of new columns, from a problem of the model's rows × those. See `project_rows`."""
     _, side = sides(problem)

@@ -1,0 +1,53 @@
+"""Square roots of the losses' Hessians, and the random signs that sample them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port import _factors as factors
+from kfac_jax_port._rows import scramble
+from kfac_jax_port._tracing import Step, Value
+from kfac_jax_port._tracing.linear import widened
+
+
+def example_axis(loss: Value) -> int | None:
+    """Of a tap of the examples' losses, or of their predictions."""
+    return len(loss.body.loops) if loss.shape else None
+
+
+def hessian_root(
+    step: Step, prediction: jax.Array, root: jax.Array, signs: jax.Array, chosen: Any
+) -> jax.Array:
+    """`S·v`, where `SSᵀ` is the Hessian in the prediction times `root²`, and `v` is `signs·chosen`."""
+    prediction = widened(prediction)
+    if step.params["distribution"] == "normal":
+        return root * signs * chosen
+    if step.params["distribution"] == "bernoulli":
+        value = signs * factors.root(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
+        return jnp.where(root > 0, root * value * chosen, 0)
+    signs += jnp.zeros_like(prediction, bool)  # on an explicit mesh, copysign's operands are sharded alike
+    # A product with the signs would keep them in a third array of the logits' size; copysign is fused.
+    top = prediction.max(-1, keepdims=True)
+    halves = jnp.copysign(jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
+    total = jnp.sum(halves * halves, -1, keepdims=True)  # at least 1, unless every class is masked
+    roots = halves * jax.lax.rsqrt(jnp.maximum(total, 0.5))  # ±√p
+    own = roots * chosen
+    value = own - roots * roots * own.sum(-1, keepdims=True)
+    return jnp.where(root[..., None] > 0, root[..., None] * value, 0)
+
+
+def random_signs(step: Step, prediction: jax.Array, seed: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """The least noisy sample of unit covariance.
+
+    They are a hash of each entry's place in the whole batch, so they do not depend on the devices.
+    """
+    bits = scramble(seed.astype(jnp.uint32))
+    for axis, size in enumerate(prediction.shape):
+        shape = [size if other == axis else 1 for other in range(prediction.ndim)]
+        place = jnp.arange(size, dtype=jnp.uint32).reshape(shape)
+        if axis_name is not None and axis == example_axis(step.outputs[0]):
+            place += jax.lax.axis_index(axis_name).astype(jnp.uint32) * size
+        bits = scramble(bits + place)
+    return jnp.where(bits >> 31, jnp.float32(1), jnp.float32(-1))

@@ -1,0 +1,242 @@
+"""`fisher` has the scale of its loss, and keeps its small eigenvalues."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+
+import kfac_jax_port as kj
+from tests.support import cross_entropy, dense_fisher, gauss_newton, normal
+
+N, OUTPUTS = 6, 4
+MASK = np.arange(N * OUTPUTS).reshape(N, OUTPUTS) % 5 > 0
+WEIGHTS = np.linspace(0.0, 3.0, N)
+
+# From each entry's loss to the objective. `b` holds the mask and the weights.
+REDUCTIONS = {
+    "sum": lambda x, b: x.sum(),
+    "mean": lambda x, b: x.mean(),
+    "mean of means": lambda x, b: x.mean(-1).mean(),
+    "mean of sums": lambda x, b: x.sum(-1).mean(),
+    "sum of means": lambda x, b: x.mean(-1).sum(),
+    "examples first": lambda x, b: x.mean(0).sum(),
+    "flattened": lambda x, b: x.T.ravel().mean(),
+    "times the data's size": lambda x, b: 1000 * x.mean(),
+    "times an inverse": lambda x, b: x.sum() * (1 / N),
+    "over a negative number": lambda x, b: (-x).sum() / -N,
+    "over a negative count": lambda x, b: (-x * b["mask"]).sum() / -b["mask"].sum(),
+    "where": lambda x, b: x.mean(where=b["mask"]),
+    "masked rows' means": lambda x, b: (jnp.where(b["mask"], x, 0).sum(1) / b["mask"].sum(1)).mean(),
+    "weighted": lambda x, b: jnp.average(x.mean(1), weights=b["weights"]),
+    "dot": lambda x, b: b["weights"] @ x.sum(1),
+    "two terms": lambda x, b: x[:, :1].sum() + 0.1 * x[:, 1:].mean(),
+    "two means an example": lambda x, b: (x[:, :1].mean(1) + 0.1 * x[:, 1:].mean(1)).mean(),
+    "root": lambda x, b: jnp.sqrt(x.mean()),
+    "log": lambda x, b: jnp.log(x.mean()),
+    "a loop in Python": lambda x, b: sum(row.mean() for row in x) / N,
+    "mapped": lambda x, b: lax.map(jnp.mean, x).mean(),
+    "scanned": lambda x, b: lax.scan(lambda total, row: (total + row.mean(), None), 0.0, x)[0] / N,
+    "rematerialized": lambda x, b: jax.checkpoint(jnp.mean)(x),
+    "in a branch": lambda x, b: lax.cond(b["mask"][0, 1], jnp.mean, jnp.sum, x),
+}
+
+
+def example_squares(loss_of, w, weights):
+    """`Σ gᵀg` over the examples, where `g` adds up an example's entries times the roots of their weights."""
+    jacobian = np.asarray(jax.jacobian(loss_of)(w)).reshape(N, -1, np.size(w))
+    gradients = (np.sqrt(np.reshape(weights, (N, -1, 1))) * jacobian).sum(1)
+    return gradients.T @ gradients
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_stock_loss_has_the_scale_of_its_reduction(x64, name):
+    w, batch = normal(1, OUTPUTS), {"x": normal(0, N, OUTPUTS), "mask": MASK, "weights": WEIGHTS}
+
+    def entries(w):
+        return optax.l2_loss(batch["x"] + w)
+
+    def loss_fn(w, batch):
+        return REDUCTIONS[name](optax.l2_loss(batch["x"] + w), batch)
+
+    weights = jax.grad(REDUCTIONS[name])(entries(w), batch)
+    np.testing.assert_allclose(
+        dense_fisher(loss_fn, w, batch), example_squares(entries, w, weights), atol=1e-9
+    )
+
+
+LABELS = np.asarray(np.arange(N) % OUTPUTS)
+SOFT = np.random.default_rng(0).dirichlet(np.ones(OUTPUTS), N)
+# One loss for each example, and how many entries that is the mean of.
+STOCK = {
+    "integer labels": (lambda z, y: optax.softmax_cross_entropy_with_integer_labels(z, LABELS), 1),
+    "soft labels": (optax.softmax_cross_entropy, 1),
+    "by hand": (lambda z, y: -(y * jax.nn.log_softmax(z)).sum(-1), 1),
+    "with logsumexp": (lambda z, y: jax.nn.logsumexp(z, -1) - (y * z).sum(-1), 1),
+    "sigmoid": (lambda z, y: optax.sigmoid_binary_cross_entropy(z, y).sum(-1), 1),
+    "huber": (lambda z, y: optax.huber_loss(z, y).mean(-1), OUTPUTS),
+    "cosine": (lambda z, y: optax.cosine_distance(z, y), 1),
+    "similarity": (lambda z, y: -optax.cosine_similarity(z, y - 0.2), 1),
+    "a mean inside jit": (jax.jit(lambda z, y: optax.l2_loss(z, y).mean(-1)), OUTPUTS),
+}
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_losses_give_the_sum_of_each_examples_outer_product(x64, name):
+    (loss, entries), w, x = STOCK[name], normal(1, 3, OUTPUTS), normal(0, N, 3)
+    ours = dense_fisher(lambda w, b: loss(b[0] @ w, b[1]).sum(), w, (x, SOFT), blocks="full")
+    np.testing.assert_allclose(ours, entries * example_squares(lambda w: loss(x @ w, SOFT), w, np.ones(N)))
+
+
+def test_one_examples_constants_belong_to_its_loss():
+    ours = dense_fisher(lambda w, x: optax.l2_loss(x @ w), jnp.array([3.0]), jnp.ones(1))
+    np.testing.assert_allclose(ours, [[9]], rtol=1e-6)
+
+
+def test_a_mean_that_cannot_be_seen_is_refused_by_name():
+    mean = jax.custom_jvp(lambda x: jnp.mean(x))
+    mean.defjvps(lambda tangent, *_: tangent.mean())
+    with pytest.raises(ValueError, match=r"'w'.*custom_jvp.*Take the mean outside"):
+        kj.fisher(lambda p, x: mean((x @ p["w"]) ** 2), {"w": jnp.ones(2)}, jnp.ones((3, 2)))
+
+
+def test_the_textbook_step_of_a_summed_stock_loss_is_the_solve(x64):
+    w, x = normal(1, 3), normal(0, N, 3)
+
+    def loss_fn(w, x):
+        return optax.l2_loss(x @ w).sum()
+
+    tx, gradient = kj.scale_by_kfac(loss_fn, x, damping=0.0, normalize=False), jax.grad(loss_fn)(w, x)
+    expected = np.linalg.solve(x.T @ x * np.mean((x @ w) ** 2), gradient)
+    np.testing.assert_allclose(tx.update(gradient, tx.init(w), w, batch=x)[0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("losses", [kj.losses, optax.losses], ids=["tagged", "untagged"])
+@pytest.mark.parametrize(("size", "blocks"), [(1, None), (8, None), (2, "full")], ids=["few", "many", "full"])
+def test_a_parameter_in_no_layer_sums_each_examples_square_at_its_optimum(x64, losses, size, blocks):
+    y = normal(0, N, size) + 5
+    s = jnp.log(y.mean(0))  # the gradient is zero here
+    gradients = np.asarray((jnp.exp(s) - y) * jnp.exp(s))
+    expected = gradients.T @ gradients
+    ours = dense_fisher(
+        lambda s, y: losses.l2_loss(jnp.exp(s) - y).sum(), s, y, estimator="empirical", blocks=blocks
+    )
+    np.testing.assert_allclose(ours, expected if blocks else np.diag(np.diag(expected)))
+
+
+def test_a_layer_whose_output_all_examples_share_keeps_them_apart(x64):
+    y = normal(0, N, 1)
+    ours = dense_fisher(lambda t, y: optax.l2_loss(t[np.array([1])] - y).sum(), jnp.full((2, 1), y.mean()), y)
+    np.testing.assert_allclose(np.diag(ours), [0, N * y.var()])
+
+
+@pytest.mark.parametrize("estimator", ["exact", "sampled"])
+def test_a_temperature_has_the_gauss_newton_curvature(x64, estimator):
+    x, loss = normal(0, 300), kj.losses.sigmoid_binary_cross_entropy
+    ours = dense_fisher(lambda t, x: loss(x / t, x > 0).mean(), jnp.array(0.7), x, estimator=estimator)
+    exact = gauss_newton(lambda t: x / t, lambda z: loss(z, x > 0).mean(), jnp.array(0.7))
+    np.testing.assert_allclose(ours, exact)
+
+
+def test_the_layers_take_a_pass_for_each_class_beside_a_parameter_in_no_layer(x64):
+    passes, x, labels = [], normal(0, 64, 3), np.zeros(64, int)
+
+    @jax.custom_vjp
+    def counted(x):
+        return x
+
+    counted.defvjp(lambda x: (x, None), lambda _, g: (jax.pure_callback(noted, jax.typeof(g), g),))
+
+    def noted(g):
+        passes.append(1)
+        return g
+
+    def loss_fn(p, x):
+        return cross_entropy(counted(x @ p["w"]) * jnp.exp(p["s"]), labels).mean()
+
+    params = {"s": jnp.array(0.1), "w": normal(1, 3, 10)}
+    ours = dense_fisher(loss_fn, params, x, estimator="exact")
+    exact = gauss_newton(
+        lambda s: x @ params["w"] * jnp.exp(s), lambda z: cross_entropy(z, labels).mean(), params["s"]
+    )
+    np.testing.assert_allclose(ours[0, 0], exact[0, 0])
+    assert len(passes) == 10
+
+
+@pytest.mark.parametrize(
+    "name", ["sum", "mean of means", "sum of means", "examples first", "times an inverse", "where"]
+)
+def test_merged_batches_of_a_stock_loss_equal_one_large_batch(x64, name):
+    def loss_fn(w, batch):
+        x = optax.l2_loss(batch["x"] @ w)
+        return x.sum() * (1 / len(x)) if name == "times an inverse" else REDUCTIONS[name](x, batch)
+
+    w, batch = normal(1, 3, OUTPUTS), {"x": normal(0, 12, 3), "mask": np.tile(MASK, (2, 1))}
+    first, second, whole = (
+        kj.fisher(loss_fn, w, jax.tree.map(lambda x, own=own: x[own], batch))
+        for own in (slice(5), slice(5, 12), slice(12))
+    )
+    np.testing.assert_allclose(first.merge(second).matvec(w), whole.matvec(w), rtol=1e-6)
+
+
+def test_a_stated_reduction_holds_for_later_merges_on_either_side_and_in_a_scan(x64):
+    def of(x):  # a mean that does not look like one
+        return kj.fisher(lambda w, x: (kj.losses.l2_loss(x @ w) * x.size**-1).sum(), jnp.ones(3), x)
+
+    x = normal(0, 3, 5, 3)
+    a, b, c = map(of, x)
+    scanned = lax.scan(lambda total, x: (total.merge(of(x), reduction="mean"), None), a, x[1:])[0]
+    for merged in (a.merge(b, reduction="mean").merge(c), c.merge(a.merge(b, reduction="mean")), scanned):
+        np.testing.assert_allclose(merged.to_dense(), np.einsum("bni,bnj->ij", x, x) / x.size, rtol=1e-6)
+
+
+@jax.jit
+def linear_model(x, v, damping):
+    operator = kj.fisher(lambda w, x: kj.losses.l2_loss(x @ w).sum(), jnp.zeros(x.shape[1]), x)
+    return operator.solve(v, damping), operator.logdet(damping)
+
+
+@pytest.mark.parametrize("width", [3, 40])
+@given(
+    seed=st.integers(0, 1000), spread=st.sampled_from([1, 4, 6]), damping=st.sampled_from([0.0, 1e-3, 1.0])
+)
+def test_features_of_very_different_sizes_keep_their_eigenvalues_in_float32(width, seed, spread, damping):
+    generator = np.random.default_rng(seed)
+    sizes = 10.0 ** generator.choice([0, 0, -spread / 2, spread / 3, spread], width)
+    x = ((generator.normal(size=(200, width)) + generator.normal(size=(200, 1))) * sizes).astype("float32")
+    v = (generator.normal(size=width) * sizes).astype("float32")
+    scaled = (x.astype(float).T @ x + damping * np.eye(width)) / np.outer(sizes, sizes)
+    solved, logdet = linear_model(x, v, damping)
+    expected = np.linalg.solve(scaled, v / sizes)
+    np.testing.assert_allclose(solved * sizes, expected, atol=1e-3 * abs(expected).max())
+    np.testing.assert_allclose(logdet, np.linalg.slogdet(scaled)[1] + 2 * np.log(sizes).sum(), atol=1e-2)
+
+
+@pytest.mark.parametrize("width", [3, 40])
+@given(seed=st.integers(0, 1000), rank=st.integers(1, 3))
+def test_a_singular_factor_has_its_pseudo_inverse_in_float32(width, seed, rank):
+    generator = np.random.default_rng(seed)
+    basis = np.linalg.qr(generator.normal(size=(width - 1, min(rank, width - 2))))[0]
+    x = np.insert(generator.normal(size=(200, basis.shape[1])) @ basis.T, 1, 0, axis=1)  # and a dead feature
+    v = generator.normal(size=width)
+    solved, logdet = linear_model(x.astype("float32"), v.astype("float32"), 0.0)
+    np.testing.assert_allclose(solved, np.linalg.pinv(x.T @ x, 1e-9) @ v, atol=1e-5)
+    assert logdet == -np.inf
+
+
+def test_the_evidence_can_be_differentiated_in_the_data_and_the_damping(x64):
+    x, v = normal(0, 9, 3) * jnp.array([1.0, 30.0, 1e4]), normal(1, 3)
+
+    def ours(x, damping):
+        solved, logdet = linear_model(x, v, damping)
+        return v @ solved + logdet
+
+    def dense(x, damping):
+        matrix = x.T @ x + damping * jnp.eye(3)
+        return v @ jnp.linalg.solve(matrix, v) + jnp.linalg.slogdet(matrix)[1]
+
+    chex.assert_trees_all_close(*(jax.grad(f, (0, 1))(x, 0.5) for f in (ours, dense)), rtol=1e-6)
