@@ -18,6 +18,7 @@ _Level = tuple[Any, jax.Array, jax.Array, jax.Array]  # its number; values, vect
 _product = functools.partial(jnp.matmul, precision=factors.HIGHEST)
 
 
+@jax.jit
 def eigen(factor: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Eigenvalues, with what is only rounding error set to zero, and a full factor's eigenvectors."""
     if not factors.is_full(factor):

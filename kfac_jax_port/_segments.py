@@ -16,9 +16,9 @@ class Segments(NamedTuple):
     levels: list[tuple[jax.Array, int]]  # where each term goes, and the number of sums that this makes
 
     @classmethod
-    def of(cls, ids: jax.Array, size: int) -> "Segments":
-        """For `size` segments. An entry whose id is `size` is in none."""
-        levels, longest = [], len(ids)
+    def of(cls, ids: jax.Array, size: int, longest: int | None = None) -> "Segments":
+        """For `size` segments of at most `longest` terms. An entry whose id is `size` is in none."""
+        levels, longest = [], len(ids) if longest is None else min(longest, len(ids))
         while longest > _RUN and size:
             lanes = 1 + jax.ops.segment_sum(jnp.ones_like(ids), ids, size) // _RUN  # sums for each segment
             ends, total = jnp.cumsum(lanes), size + len(ids) // _RUN

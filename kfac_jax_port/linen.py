@@ -33,7 +33,8 @@ class TrainState(train_state.TrainState):
     @classmethod
     def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> "TrainState":
         """A state at step 0, with `tx.init(params)`."""
-        return cls(step=0, apply_fn=apply_fn, params=params, tx=tx, opt_state=tx.init(params), **kwargs)
+        state = super().create(apply_fn=apply_fn, params=params, tx=optax.identity(), **kwargs)
+        return state.replace(tx=tx, opt_state=tx.init(params))
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":
         """Takes one step: `state.apply_gradients(grads=grads, batch=batch)`.

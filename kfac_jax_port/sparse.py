@@ -177,7 +177,10 @@ def _reduce(array: BCOO, is_sum: bool, axes: tuple[int, ...], keepdims: bool, sp
     data = data.reshape(len(data) * block, *data.shape[len(dense_axes) + 1 :])
     group = jnp.repeat(group, block)
     filled = jnp.zeros(size, bool).at[group].set(True, mode="drop")
-    result = _Segments.of(group, size).sum(data) if is_sum else jax.ops.segment_max(data, group, size)
+    longest = math.prod(array.shape[a] for a in axes) if array.unique_indices else None
+    result = (
+        _Segments.of(group, size, longest).sum(data) if is_sum else jax.ops.segment_max(data, group, size)
+    )
     result = _mask(filled, result).astype(dtype)
 
     full_shape = tuple(1 if a in axes else n for a, n in enumerate(array.shape) if keepdims or a not in axes)
@@ -207,7 +210,7 @@ def _softmax(array: BCOO, axes: tuple[int, ...]) -> jax.Array:
     peak = data.max(dense_axes, keepdims=True, initial=-jnp.inf)
     peak = jax.ops.segment_max(jax.lax.stop_gradient(peak), group, size + 1)[group]
     weights = _mask(stored, jnp.exp(data - jnp.where(peak == -jnp.inf, 0, peak)))
-    segments = _Segments.of(group, size + 1)
+    segments = _Segments.of(group, size + 1, longest=math.prod(array.shape[a] for a in axes))
     total = segments.spread(segments.sum(weights.sum(dense_axes, keepdims=True)))
     probabilities = (weights / jnp.where(total == 0, 1, total)).astype(dtype)
     return probabilities.reshape(*array.shape[: array.n_batch], array.nse, *data.shape[1:])

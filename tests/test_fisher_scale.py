@@ -92,6 +92,13 @@ def test_stock_losses_give_the_sum_of_each_examples_outer_product(x64, name):
     np.testing.assert_allclose(ours, entries * example_squares(lambda w: loss(x @ w, SOFT), w, np.ones(N)))
 
 
+def test_a_mean_of_many_scalars_in_python_is_a_mean():
+    def loss_fn(w, x):
+        return sum(optax.l2_loss(one) for one in x @ w) / len(x)
+
+    np.testing.assert_allclose(dense_fisher(loss_fn, jnp.array([3.0]), jnp.ones((40, 1))), [[9]], rtol=1e-4)
+
+
 def test_one_examples_constants_belong_to_its_loss():
     ours = dense_fisher(lambda w, x: optax.l2_loss(x @ w), jnp.array([3.0]), jnp.ones(1))
     np.testing.assert_allclose(ours, [[9]], rtol=1e-6)

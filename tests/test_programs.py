@@ -66,6 +66,7 @@ FOLLOWED = {
     "split at the end": lambda x: jnp.split(x, [len(x)])[0],
     "split and rejoined": lambda x: jnp.concatenate(jnp.split(x, [0, 1, 1])[::-1]),
     "joined to its empty slice": lambda x: jnp.concatenate([x[:0], x]),
+    "joined to nothing": lambda x: jnp.concatenate([jnp.zeros((0, *x.shape[1:])), x]),
     "doubled": lambda x: jnp.concatenate([x, -x]),
     "flipped": lambda x: x[::-1],
     "rolled": lambda x: jnp.roll(x, 1, 0),
@@ -109,7 +110,6 @@ OTHERS = {
     "columns flipped": lambda x: x[:, ::-1],
     "columns rejoined": lambda x: jnp.concatenate(jnp.split(x, [0, 1], 1)[::-1], 1),
     "broadcast": lambda x: jnp.broadcast_to(x, (2, *x.shape))[1],
-    "joined to nothing": lambda x: jnp.concatenate([jnp.zeros((0, *x.shape[1:])), x]),
 }
 OPERATIONS = FOLLOWED | UNKNOWN | OTHERS
 LOOKUPS = {

@@ -33,7 +33,7 @@ def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:
     result, program, alike = Measurement({}, {}, {}), plan.program, collections.defaultdict(list)
     for rule in plan.rules:
         if isinstance(rule, MeasuredRule):
-            alike[rule.block.estimator, _needs_examples_apart(plan, rule)].append(rule)
+            alike[rule.block.estimator, _needs_examples_apart(plan, rule, true_scale)].append(rule)
     for (name, apart), rules in sorted(alike.items()):
         estimator = Estimator(program, name, seed, apart)
         if plan.one_batch and apart and _is_quicker_forward(plan, rules, estimator):
@@ -47,17 +47,17 @@ def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:
     return result
 
 
-def _needs_examples_apart(plan: Plan, rule: MeasuredRule) -> bool:
+def _needs_examples_apart(plan: Plan, rule: MeasuredRule, true_scale: bool) -> bool:
     """A probe on a value that all examples share gets the sum of their cotangents, and not each one's.
 
     Random signs make the square of that sum right on average, which will do for a layer or over many steps.
     """
     program, outputs = plan.program, [layer.output for layer in plan.layers[rule.name]]
+    has_no_signs = rule.block.estimator in ("empirical", "untagged")
     if program.params[rule.name] in outputs:
-        return plan.one_batch or rule.block.estimator == "exact"
+        return plan.one_batch or rule.block.estimator == "exact" or (has_no_signs and true_scale)
     data = "batch" if "batch" in program.loss.origins else "arrays"
-    shared = any(data not in output.origins for output in outputs)
-    return shared and plan.one_batch and rule.block.estimator in ("empirical", "untagged")
+    return plan.one_batch and has_no_signs and any(data not in output.origins for output in outputs)
 
 
 def _is_quicker_forward(plan: Plan, rules: list[MeasuredRule], estimator: Estimator) -> bool:

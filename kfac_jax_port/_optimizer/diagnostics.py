@@ -59,6 +59,7 @@ def _conditions(state: State) -> dict[str, jax.Array]:
     return {name: groups[e.stack][..., e.start : e.stop].max(-1) for name, e in blocks if e.stack in groups}
 
 
+@jax.jit
 @jax.default_matmul_precision("highest")
 def _condition(inverses: Damped) -> jax.Array:
     condition = jnp.ones(())

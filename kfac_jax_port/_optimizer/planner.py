@@ -28,13 +28,13 @@ class Planner(NamedTuple):
     orthogonalize: bool = False
 
     def for_step(self, whole: PyTree, own: Leaves, batch: PyTree) -> Plan:
-        program = self._trace(whole, batch)
+        program = trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name)
         check_data_parallel(program)
         return self._plan(program, whole, own)
 
     def for_example(self, whole: PyTree, own: Leaves) -> Plan:
         def traced(batch: PyTree) -> Program:
-            return self._trace(whole, batch, bind_axis=True)
+            return trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name, bind_axis=True)
 
         try:
             program = traced(self.example_batch)
@@ -64,10 +64,6 @@ class Planner(NamedTuple):
                 f"If that splits the batch, build it with `axis_name={name!r}`, or the devices' parameters "
                 "drift apart. If each device has a run of its own, or the whole batch, pass `axis_name=()`."
             )
-
-    def _trace(self, whole: PyTree, batch: PyTree, bind_axis: bool = False) -> Program:
-        axis_name = None if self.axis_name == () else self.axis_name
-        return trace(self.loss_fn, whole, batch, self.has_aux, axis_name, bind_axis)
 
     def _plan(self, program: Program, whole: PyTree, own: Leaves) -> Plan:
         expected = {name: shape for name, shape in shapes_of(named(whole)).items() if name in own}

@@ -10,7 +10,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.ownership import is_opaque, owners
+from kfac_jax_port._rows.ownership import Ownership, is_opaque
 from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
@@ -38,15 +38,15 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         >>> optax.apply_updates(table, updates).tolist()
         [[1.0], [0.5], [1.0]]
     """
-    inner = with_extra_args(tx)
+    inner, owned = with_extra_args(tx), Ownership(tx.init)
 
     def init(params: PyTree) -> optax.OptState:
         placed = {name: leaf for name, leaf in named(params).items() if _is_placed(leaf)}
         if any(map(placement.on_host, placed.values())):
-            return _init_on_host(inner.init, params, placed)
+            return _init_on_host(inner.init, owned, params, placed)
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)
-        shardings = _shardings(inner.init, state, params, placed)
+        shardings = _shardings(owned, state, params, placed)
         return _replace_leaves(state, {path: jax.device_put(*pair) for path, pair in shardings.items()})
 
     @with_default_promotion
@@ -54,7 +54,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         tables = {name: _merged(g) for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
-        per_row = _per_row_state(inner.init, state, updates if params is None else params, tables)
+        per_row = _per_row_state(owned, state, updates if params is None else params, tables)
         row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
         row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
         row_grads = replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse)
@@ -76,23 +76,26 @@ def _is_placed(leaf: Any) -> bool:
     return concrete and (len(leaf.sharding.device_set) > 1 or placement.on_host(leaf))
 
 
-def _shardings(init: optax.TransformInitFn, state: Any, params: PyTree, placed: Leaves) -> dict[Any, Any]:
+def _shardings(owned: Ownership, state: optax.OptState, params: PyTree, placed: Leaves) -> dict[Any, Any]:
     """The state's arrays that are shaped like a placed parameter, each with that one's sharding."""
+    found = owned(state, params, [name for name, leaf in placed.items() if leaf.ndim]).items()
     return {
         path: (leaf, placed[name].sharding)
-        for path, (name, leaf) in _owned(init, state, params, [n for n in placed if placed[n].ndim]).items()
+        for path, (name, leaf) in found
         if leaf.shape == placed[name].shape
     }
 
 
-def _init_on_host(init: optax.TransformInitFn, params: PyTree, placed: Leaves) -> optax.OptState:
+def _init_on_host(
+    init: optax.TransformInitFn, owned: Ownership, params: PyTree, placed: Leaves
+) -> optax.OptState:
     """Stock transformations cannot build state beside a host array, but `jit` can deliver it there."""
 
     def build(params: PyTree) -> optax.OptState:
         return init(jax.tree.map(placement.fetched, params))
 
     shapes = jax.eval_shape(build, params)
-    known = _shardings(init, shapes, params, placed)
+    known = _shardings(owned, shapes, params, placed)
     targets = [known[path][1] if path in known else None for path, _ in jax.tree.leaves_with_path(shapes)]
     leaves = jax.jit(lambda params: jax.tree.leaves(build(params)), out_shardings=targets)(params)
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
@@ -116,15 +119,7 @@ def _replace_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptS
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_opaque)
 
 
-def _owned(init: optax.TransformInitFn, state: Any, params: PyTree, names: list[str]) -> dict[Any, Any]:
-    """The state's arrays that belong to the parameters `names`, by path, each with its parameter's name."""
-    if not names:
-        return {}
-    found = zip(jax.tree.leaves_with_path(state, is_opaque), owners(init, params, names, state), strict=True)
-    return {path: (name, leaf) for (path, leaf), name in found if name}
-
-
-def _per_row_state(init: optax.TransformInitFn, state: Any, params: PyTree, tables: Leaves) -> dict[Any, Any]:
+def _per_row_state(owned: Ownership, state: Any, params: PyTree, tables: Leaves) -> dict[Any, Any]:
     def spans_steps(node: Any) -> bool:
         return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
 
@@ -133,7 +128,7 @@ def _per_row_state(init: optax.TransformInitFn, state: Any, params: PyTree, tabl
             "`lazy` cannot wrap gradient accumulation, which updates the rows of earlier batches too. "
             "Add the RowSparse gradients up with `+` and update once, or use dense gradients."
         )
-    per_row = _owned(init, state, params, list(tables))
+    per_row = owned(state, params, tables)
     for path, (name, leaf) in per_row.items():
         if leaf.shape != tables[name].shape:
             raise ValueError(

@@ -5,7 +5,6 @@ each parameter longer by a number of rows of its own. An array that grows by as 
 """
 
 import contextvars
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -24,43 +23,48 @@ def is_opaque(node: Any) -> bool:
     return getattr(type(node), "indexes_rows_itself", False)
 
 
-def owners(
-    init: optax.TransformInitFn, params: PyTree, names: Collection[str], state: Any
-) -> list[str | None]:
-    """For each leaf of `state`, the one of the parameters `names` that its shape depends on, or None.
+class Ownership:
+    def __init__(self, init: optax.TransformInitFn) -> None:
+        def leaves(params: Split) -> list[Any]:
+            return [0 if is_opaque(x) else x for x in jax.tree.leaves(init(params.join()), is_opaque)]
 
-    A leaf that depends on several, as after `optax.flatten`, is given the first.
-    """
-    growth = {name: rows for rows, name in enumerate(names, 1)}
-    shapes = {}
-    for name, leaf in named(params, is_row_sparse).items():
-        if name in growth:
-            shapes[name] = jax.ShapeDtypeStruct((leaf.shape[0] + growth[name], *leaf.shape[1:]), leaf.dtype)
-        elif is_array(leaf):
-            shapes[name] = jax.ShapeDtypeStruct(jax.typeof(leaf).shape, jax.typeof(leaf).dtype)
-    split = Split.of(replace(params, shapes, is_row_sparse))
-    longer = _state_shapes(init, tuple(split.arrays), split.others, split.structure)
-    leaves = jax.tree.leaves(state, is_opaque)
-    if len(leaves) != len(longer):
-        raise ValueError(
-            f"The state has {len(leaves)} parts, and `init` makes {len(longer)} for these parameters. Pass "
-            "the state of this transformation. A stored K-FAC state needs `migrate` first."
-        )
+        self._leaves = jax.jit(leaves)  # which remembers its traces; outside `jit`, every step asks
 
-    def owner(leaf: Any, shape: tuple[int, ...]) -> str | None:
-        added = {new - old for old, new in zip(getattr(leaf, "shape", ()), shape, strict=False)} - {0}
-        return next((name for name in growth if growth[name] in added), next(iter(growth))) if added else None
+    def __call__(self, state: Any, params: PyTree, names: Collection[str]) -> dict[Any, tuple[str, Any]]:
+        """The arrays of `state` whose shapes depend on the parameters `names`: by path, a name and the array.
 
-    return list(map(owner, leaves, longer))
+        One that depends on several, as after `optax.flatten`, is given the first.
+        """
+        if not names:
+            return {}
+        growth = {name: rows for rows, name in enumerate(names, 1)}
+        leaves, longer = jax.tree.leaves_with_path(state, is_opaque), self._for_longer(params, growth)
+        if len(leaves) != len(longer):
+            raise ValueError(
+                f"The state has {len(leaves)} parts, and `init` makes {len(longer)} for these parameters. "
+                "Pass the state of this transformation. A stored K-FAC state needs `migrate` first."
+            )
+        found = {}
+        for (path, leaf), other in zip(leaves, longer, strict=True):
+            sizes = zip(getattr(leaf, "shape", ()), other.shape, strict=False)
+            if added := {new - old for old, new in sizes} - {0}:
+                found[path] = (
+                    next((name for name in growth if growth[name] in added), next(iter(names))),
+                    leaf,
+                )
+        return found
 
-
-@functools.lru_cache(maxsize=32)  # outside `jit`, every step asks
-def _state_shapes(init: optax.TransformInitFn, arrays: tuple[Any, ...], *rest: Any) -> list[tuple[int, ...]]:
-    def leaves(params: Split) -> list[Any]:
-        return [0 if is_opaque(x) else x for x in jax.tree.leaves(init(params.join()), is_opaque)]
-
-    token = probing.set(True)
-    try:
-        return [leaf.shape for leaf in jax.eval_shape(leaves, Split(list(arrays), *rest))]
-    finally:
-        probing.reset(token)
+    def _for_longer(self, params: PyTree, growth: dict[str, int]) -> list[jax.ShapeDtypeStruct]:
+        shapes = {}
+        for name, leaf in named(params, is_row_sparse).items():
+            if name in growth:
+                shapes[name] = jax.ShapeDtypeStruct(
+                    (leaf.shape[0] + growth[name], *leaf.shape[1:]), leaf.dtype
+                )
+            elif is_array(leaf):
+                shapes[name] = jax.ShapeDtypeStruct(jax.typeof(leaf).shape, jax.typeof(leaf).dtype)
+        token = probing.set(True)
+        try:
+            return self._leaves.eval_shape(Split.of(replace(params, shapes, is_row_sparse)))
+        finally:
+            probing.reset(token)

@@ -46,8 +46,8 @@ def sparse_value_and_grad(
         loss_fn: A function with a scalar result, differentiated in its first argument. It is
             traced, as under `jit`, so it cannot branch in Python on an array's values.
         has_aux: Whether it returns `(loss, aux)`.
-        axis_name: Inside `shard_map`, the axis that splits the batch. The loss and the gradients are
-            then the means over that axis.
+        axis_name: Inside `shard_map` or `pmap`, the axis that splits the batch. The loss and the
+            gradients are then the means over that axis.
 
     Examples:
         >>> loss_fn = lambda table, ids: table[ids].sum()

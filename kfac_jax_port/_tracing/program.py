@@ -120,7 +120,9 @@ class Program:
 
     @property
     def empty_lookups(self) -> list[Value]:
-        return [value for step in self.body.walk() for value in step.outputs if _is_empty_lookup(value)]
+        found = [value for step in self.body.walk() for value in step.outputs if _is_empty_lookup(value)]
+        useful = upstream([self.loss]) if found else set()
+        return [value for value in found if value in useful]
 
 
 def upstream(values: Iterable[Value]) -> set[Value]:
@@ -148,7 +150,7 @@ def trace(
     for name, leaf in leaves.items():
         if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
             raise TypeError(f"Parameter {name!r} is complex. Store its real and imaginary parts apart.")
-    data = Split.of(batch)
+    data, axis_name = Split.of(batch), None if axis_name == () else axis_name
     aux: list[Split] = []
 
     def flat(values: list[Any], arrays: list[Any]) -> list[Any]:
@@ -232,7 +234,8 @@ def _has_mark(eqn: Any) -> bool:
 
 
 def _add_step(body: Body, eqn: Any, inputs: list[Value]) -> list[Value]:
-    origins = frozenset().union(*(value.origins for value in inputs))
+    joins = eqn.primitive.name == "concatenate"  # a list of weights may start with an empty array
+    origins = frozenset().union(*(x.origins for x in inputs if not (joins and _is_empty_lookup(x))))
     step = Step(eqn, inputs, [], [])
     step.outputs = [Value(var.aval, body, producer=step) for var in eqn.outvars]
     for value in step.written:

@@ -99,7 +99,8 @@ def _search(value: Value, only_means: bool, known: _Known) -> list[Value] | None
             return _summed(learned[0], only_means or step.name != "sqrt", known)
     only_means |= bool(value.shape) and len(parts) > 1
     found = {part: _summed(part, only_means, known) for part in parts}
-    if all(own is None for own in found.values()):
+    is_sum = len(parts) > 1 and not only_means  # of scalars, as from a loop in Python
+    if not is_sum and all(own is None for own in found.values()):
         return None
     losses = (loss for part, own in found.items() for loss in ([_unweighted(part)] if own is None else own))
     return list(dict.fromkeys(losses))
