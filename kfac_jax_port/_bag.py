@@ -1,6 +1,7 @@
 """`embedding_bag`: its input forms and combiners."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -87,15 +88,14 @@ def embedding_bag(
     else:
         ids, weights, bags, shape = _from_arrays(ids, weights, offsets)
     num_bags = math.prod(shape)
-    if ids.size == 0 or num_bags == 0:  # as JAX does it for `table[ids]`, which the tracer knows
-        return (
-            jnp.zeros((num_bags, 0, *table.shape[1:]), table.dtype).sum(1).reshape(*shape, *table.shape[1:])
-        )
+    if ids.size == 0 or num_bags == 0:
+        nothing = jnp.zeros((num_bags, 0, *table.shape[1:]), table.dtype)  # the tracer reads it as a lookup
+        return nothing.sum(1).reshape(*shape, *table.shape[1:])
 
     ids = widen(ids, num_rows)
     present = ids < num_rows
     if padding_id is not None:
-        present &= ids != widen(integers("padding_id", padding_id), num_rows)
+        present &= ids != (widen(padding_id, num_rows) if isinstance(padding_id, Integral) else padding_id)
     if bags:
         present &= bags[0] < num_bags
     weights = jnp.where(present, weights.astype(working_dtype(table.dtype)), 0)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
+from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._inversion import for_each_matrix
 
 _MOST_LEVELS = 16
@@ -47,6 +48,7 @@ def _decomposed_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     return (values, vectors), (factors.diagonal(rotated), _product(vectors, factors.ratio(rotated, gaps)))
 
 
+@with_default_promotion  # `vmap` and `jvp` may trace it again, later
 def _by_levels(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each level settles the eigenvalues within a few powers of ten of the largest that is left."""
     diagonal, reach = jnp.diagonal(matrix), jnp.finfo(matrix.dtype).eps ** (1 / 3)

@@ -135,6 +135,23 @@ def test_a_parameter_in_no_layer_sums_each_examples_square_at_its_optimum(x64, l
     np.testing.assert_allclose(ours, expected if blocks else np.diag(np.diag(expected)))
 
 
+def test_a_learned_variance_counts_inside_the_sum_and_is_refused_after_it(x64):
+    params, batch = {"s": jnp.array(0.5), "w": jnp.ones(1)}, (normal(0, N, 1), WEIGHTS)
+
+    def squares(p, batch):
+        return (batch[0] @ p["w"]) ** 2 * batch[1]
+
+    ours = dense_fisher(lambda p, b: (squares(p, b) * jnp.exp(-p["s"])).sum(), params, batch)
+    np.testing.assert_allclose(ours[0, 0], np.sum(squares(params, batch) ** 2) / np.e)
+
+    def after(p, batch):
+        return squares(p, batch).sum() * jnp.exp(-p["s"]) + p["s"]
+
+    with pytest.raises(ValueError, match=r"'s' meets the loss only after.*'none'"):
+        kj.fisher(after, params, batch)
+    assert dense_fisher(after, params, batch, blocks={"s": "none"})[1, 1] > 0
+
+
 def test_a_layer_whose_output_all_examples_share_keeps_them_apart(x64):
     y = normal(0, N, 1)
     ours = dense_fisher(lambda t, y: optax.l2_loss(t[np.array([1])] - y).sum(), jnp.full((2, 1), y.mean()), y)

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "_placement": {"_trees"},
     "_factors": set(),
     "_inversion": {"_factors"},
-    "_eigen": {"_factors", "_inversion"},
+    "_eigen": {"_checks", "_factors", "_inversion"},
     "_segments": set(),
     "_extra_args": set(),
     "sparse": {"_checks", "_segments"},

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from optax.tree import cast_like
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
@@ -86,9 +87,7 @@ class Estimator(NamedTuple):
         seeds, taps = self._seeds(outputs, taps[len(tapped) :]), taps[: len(tapped)]
 
         def one(chosen: Sequence[Any]) -> PyTree:
-            (cotangents,) = pull_back(
-                [s.astype(o.dtype) for s, o in zip(seeds.along(chosen), outputs, strict=True)]
-            )
+            (cotangents,) = pull_back(cast_like(seeds.along(chosen), outputs))
             return reduce(taps, cotangents[: len(probed)])
 
         def add(index: Any, total: PyTree) -> PyTree:
@@ -123,10 +122,9 @@ class Estimator(NamedTuple):
 
     @property
     def _losses(self) -> list[Value]:
-        marks = self.program.marks
-        return (
-            example_losses(self.program) if self.name == "untagged" else [step.outputs[0] for step in marks]
-        )
+        if self.name == "untagged":
+            return example_losses(self.program)
+        return [step.outputs[0] for step in self.program.marks]
 
     @property
     def _starts(self) -> list[Value]:
@@ -170,10 +168,8 @@ class Estimator(NamedTuple):
         for loss, shape in zip(self._losses, shapes, strict=True):
             examples = example_axis(loss)
             if self.name == "exact":  # a pass for each output of an example
-                own = [
-                    1 if axis == examples and not (few or self.apart) else n for axis, n in enumerate(shape)
-                ]
-                start = count
+                shared = None if few or self.apart else examples
+                start, own = count, [1 if axis == shared else n for axis, n in enumerate(shape)]
             else:  # one pass, or one for each example; losses of as many examples are of the same ones
                 examples = len(loss.body.loops) - 1 if examples is None else examples
                 own = [n if axis == examples and self.apart else 1 for axis, n in enumerate(shape)]

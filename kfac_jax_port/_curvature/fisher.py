@@ -20,7 +20,7 @@ from kfac_jax_port._curvature.requests import check_estimator, read_requests
 from kfac_jax_port._eigen import eigen
 from kfac_jax_port._rows import RowSparse, densified, is_row_sparse, with_rows
 from kfac_jax_port._rules.base import Rule
-from kfac_jax_port._tracing import Folding, trace
+from kfac_jax_port._tracing import Folding, trace, upstream
 from kfac_jax_port._tracing.boundary import check_unread, too_wide
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 from kfac_jax_port._tracing.objective import reduction
@@ -184,12 +184,20 @@ def _apply_block(
     }
 
 
-def _check_scale_is_known(plan: Plan) -> None:
-    names = [rule.name for rule in plan.measured if rule.block.estimator == "untagged"]
-    if names and (operation := hidden_mean(example_losses(plan.program))):
+def _check_examples_are_seen(plan: Plan) -> None:
+    """The empirical estimate of an untagged loss needs each example's own loss, and its weight."""
+    names = [block.name for stack in plan.measured for block in stack.blocks if block.estimator == "untagged"]
+    losses = example_losses(plan.program) if names else []
+    if operation := hidden_mean(losses):
         raise ValueError(
             f"The loss that {names[0]!r} serves takes its mean inside a `{operation}`, where the examples' "
             "weights, and so the curvature's scale, cannot be seen. Take the mean outside it."
+        )
+    reached = upstream(losses)
+    if late := [name for name in names if plan.terms[name] and plan.program.params[name] not in reached]:
+        raise ValueError(
+            f"Parameter {late[0]!r} meets the loss only after the examples are added up, so they have no "
+            "gradients of their own for it. Apply it before the sum, or give it the block 'none'."
         )
 
 
@@ -236,7 +244,7 @@ def fisher(
         program = trace(loss_fn, params, batch, has_aux)
         check_unread(program, batch, wide)
         plan = make_plan(program, estimator, requests, one_batch=True)
-        _check_scale_is_known(plan)
+        _check_examples_are_seen(plan)
 
         @functools.cache
         def gradient() -> Leaves:

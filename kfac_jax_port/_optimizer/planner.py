@@ -54,9 +54,8 @@ class Planner(NamedTuple):
         axes = set(placement.untracked_axes()) if self.axis_name is None else set()
         batch = (value for value in program.body.inputs if "batch" in value.origins and not value.is_mutable)
         split = {axis for value in batch for axis in value.aval.manual_axis_type.varying}
-        axes |= split.difference(
-            placement.axis_names(self.axis_name), *map(placement.varying_axes, jax.tree.leaves(grads))
-        )
+        own = {axis for leaf in jax.tree.leaves(grads) for axis in placement.varying_axes(leaf)}
+        axes |= split - own - set(placement.axis_names(self.axis_name))
         if axes:
             name = next(iter(axes)) if len(axes) == 1 else tuple(sorted(map(str, axes)))
             raise ValueError(

@@ -67,7 +67,9 @@ def _before(value: Value) -> list[Value]:
         return _learned(value.sources)
     learned = _learned(step.inputs)
     if step.label in _PRODUCTS and len(learned) == 1:
-        return [] if step.name == "div" and learned[0] is step.inputs[1] else learned
+        is_divisor = step.name == "div" and learned[0] is step.inputs[1]
+        by_parameter = sum("params" in x.origins and x.is_float for x in step.inputs) > 1  # as in `r² / σ²`
+        return [] if is_divisor or (by_parameter and value.shape) else learned
     is_linear = step.name in (*_SUMS, *_MOVES) or (step.label in _PRODUCTS[2:] and not value.shape)
     return learned if is_linear else []
 
