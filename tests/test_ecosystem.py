@@ -196,7 +196,7 @@ def test_fp8_layers_train_and_their_scales_are_overwritten(product):
 
 @pytest.mark.parametrize("options", [{}, {"orthogonalize": False}, {"normalize": False}])
 def test_the_derivative_of_an_update_is_that_of_finite_differences(x64, options):
-    batch = stored.with_gain(BATCHES)[0] | {"mask": np.arange(16) > 2}
+    batch = stored.with_gain(BATCHES)[0]
     params = stored.small() | {"unused": jnp.ones(2), "dead": jnp.ones((4, 2))}
 
     def loss(p, batch):

@@ -1,5 +1,7 @@
 """The backward passes whose cotangents make the output factors."""
 
+import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -73,7 +75,8 @@ def as_if_a_mean(
     return Passes(taps, reduce(taps, [cotangent * root for cotangent in cotangents]), [])
 
 
-class Estimator(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Estimator:
     """Cotangents that start at the examples' losses, each example's scaled by the root of its weight."""
 
     program: Program
@@ -120,13 +123,13 @@ class Estimator(NamedTuple):
     def number_of_passes(self) -> int:
         return self._slots()[1]
 
-    @property
+    @functools.cached_property
     def _losses(self) -> list[Value]:
         if self.name == "untagged":
             return example_losses(self.program)
         return [step.outputs[0] for step in self.program.marks]
 
-    @property
+    @functools.cached_property
     def _starts(self) -> list[Value]:
         if self.name == "untagged":
             return self._losses
@@ -142,23 +145,20 @@ class Estimator(NamedTuple):
             weights, noise = _loss_cotangents(program, self._losses, ())[0], []
             pairs = zip(weights, map(hidden_divisor, self._losses), strict=True)
             roots = [jnp.sign(weight) * factors.root(abs(weight) * divisor) for weight, divisor in pairs]
+            along = functools.partial(map, operator.mul, roots)
         elif self.name == "empirical":
             weights = example_weights(program)
-            roots, noise = list(map(factors.root, weights)), _noise(program, weights, [None] * len(marks))
+            noise = _noise(program, weights, [None] * len(marks))
+            along = functools.partial(map, operator.mul, list(map(factors.root, weights)))
         else:
             weights = [w * abs(widened(s)) for w, s in zip(example_weights(program), scales, strict=True)]
             roots, noise = list(map(factors.root, weights)), _noise(program, weights, outputs)
-
-        def along(chosen: Sequence[Any]) -> list[jax.Array]:
-            if self.name in ("untagged", "empirical"):
-                return list(map(operator.mul, roots, chosen))
-            pairs = enumerate(zip(marks, outputs, strict=True))
-            signs = [random_signs(*pair, self.seed + index, program.axis_name) for index, pair in pairs]
-            return list(map(hessian_root, marks, outputs, roots, signs, chosen))
-
+            numbered = enumerate(zip(marks, outputs, strict=True))
+            signs = [random_signs(*pair, self.seed + index, program.axis_name) for index, pair in numbered]
+            along = functools.partial(map, hessian_root, marks, outputs, roots, signs)
         spans, count = self._slots()
         slots = [start + jnp.arange(math.prod(shape)).reshape(shape) for start, shape in spans]
-        return _Seeds(slots, count, along, noise)
+        return _Seeds(slots, count, lambda chosen: list(along(chosen)), noise)
 
     def _slots(self) -> tuple[list[tuple[int, list[int]]], int]:
         """For each output, its first pass and the shape of its passes; and the number of all passes."""

@@ -49,8 +49,7 @@ def from_format_1(stored: Flat, like: Flat) -> Flat:
 
 def _old_names(stored: Flat, like: Flat) -> dict[str, str]:
     """Format 1 took any last field named `value` for a box's, and left it out of the parameter's name."""
-    known = {key.rpartition(" [")[0] for key in _keys(stored, "parameters")}
-    known |= {key for field in ("starts", "statistics", "counts", "momentum") for key in _keys(stored, field)}
+    known = {key.rpartition(" [")[0] for key in _keys(stored, "parameters")} | _names_with_arrays(stored)
     names = {}
     for name in (name for entry in index_of(like).values() for name in entry.shapes):
         parts = name.split("/")
@@ -87,9 +86,7 @@ def _histories(stored: Flat, index: dict[str, Entry]) -> Flat:
 
 def _format_1_index(stored: Flat, like: Flat, old_names: dict[str, str]) -> dict[str, Entry]:
     """Format 1 did not name its rules, so a block is given that of `like`. Its arrays must then fit."""
-    names = {
-        name for field in ("starts", "statistics", "counts", "momentum") for name in _keys(stored, field)
-    }
+    names = _names_with_arrays(stored)
     spans = {name: span for name, *span in map(json.loads, _keys(stored, "blocks"))} or _bundles(
         like, old_names
     )
@@ -126,6 +123,10 @@ def _shapes(stored: Flat, like: Flat, names: set[str], spans: dict[str, Any]) ->
 
 def _keys(stored: Flat, field: str) -> Iterable[str]:
     return [path[1] for path in stored if path[0] == field and path[1:]]
+
+
+def _names_with_arrays(stored: Flat) -> set[str]:
+    return {name for field in ("starts", "statistics", "counts", "momentum") for name in _keys(stored, field)}
 
 
 def _bundles(like: Flat, old_names: dict[str, str]) -> dict[str, Any]:

@@ -69,15 +69,10 @@ class _Follower:
             if step.bodies:
                 self._enter(step)
                 continue
-            # Anything that is not known to be a layer or a rearrangement makes the parameter opaque.
-            may_be_known = step.outputs and all(value.is_float for value in step.written)
             for side, value in enumerate(step.inputs):
                 self._pass_products(step, side)
                 for view in self.views.get(value, ()):
-                    if may_be_known or step.name in ("optimization_barrier", "device_put"):
-                        self._follow(step, side, view)
-                    else:
-                        self._unknown(step, view)
+                    self._follow(step, side, view)
 
     def _unknown(self, step: Step, view: View) -> None:
         reason = _REASONS.get(step.name, f"it passes through `{step.label}`, which is no layer")
@@ -129,6 +124,11 @@ class _Follower:
                     self.products[step.outputs[0]].append((moved, kernel))
 
     def _follow(self, step: Step, side: int, view: View) -> None:
+        # Layers and rearrangements give real arrays. These two may pass other arrays along beside them.
+        is_real = step.outputs and all(value.is_float for value in step.written)
+        if not is_real and step.name not in ("optimization_barrier", "device_put"):
+            self._unknown(step, view)
+            return
         output = step.outputs[0]
         if step.eqn.primitive is mark_p and side:
             return

@@ -70,9 +70,14 @@ def _coordinate(shape: Sequence[int], axis: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
+def _examples_of(rows: jax.Array, count: int, examples: int) -> jax.Array:
+    """Each row's example, where `count` rows are shared out evenly. An empty batch has none of either."""
+    return rows // max(count // max(examples, 1), 1)
+
+
 def _one_hot(ids: jax.Array, examples: int) -> Entries:
-    rows, per_example = jnp.arange(ids.size, dtype=jnp.int32), max(ids.size // max(examples, 1), 1)
-    return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, rows // per_example)
+    rows = jnp.arange(ids.size, dtype=jnp.int32)
+    return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, _examples_of(rows, ids.size, examples))
 
 
 class _Window(NamedTuple):
@@ -189,7 +194,7 @@ def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
         total = over_loops(weigh, value, -1)(*arrays)
         rows = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32).reshape(bags), total.shape).ravel()
         return Entries(
-            lookup.entries(taps).ids, total.ravel(), rows, rows // max(count // max(after.examples, 1), 1)
+            lookup.entries(taps).ids, total.ravel(), rows, _examples_of(rows, count, after.examples)
         )
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:

@@ -1,10 +1,8 @@
 """Where a function of a parameter, such as `exp(s)`, meets the data in a product, a quotient or a sum."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend import core
-
-from kfac_jax_port._tracing.program import Program, Step, Value, upstream
+from kfac_jax_port._tracing.program import Program, Step, Value, equations, upstream
 
 _ELEMENTWISE = ("mul", "div", "add", "sub")
 _CLOSED = ("custom_vjp_call", "while", "shard_map")  # they may have no forward derivative
@@ -16,12 +14,9 @@ class Meetings(NamedTuple):
 
 
 def has_forward_derivative(program: Program) -> bool:
-    return not any(_is_or_holds_closed(step.eqn) for step in program.body.steps)
-
-
-def _is_or_holds_closed(eqn: Any) -> bool:
-    inner = (own for jaxpr in core.jaxprs_in_params(eqn.params) for own in jaxpr.eqns)
-    return eqn.primitive.name in _CLOSED or any(map(_is_or_holds_closed, inner))
+    return not any(
+        eqn.primitive.name in _CLOSED for step in program.body.steps for eqn in equations(step.eqn)
+    )
 
 
 def find_meetings(program: Program, parameter: Value) -> Meetings:

@@ -225,12 +225,16 @@ def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
 def _worth_opening(eqn: Any, operands: Sequence[Value]) -> bool:
     """A call stays whole, which traces faster, unless it may hold a layer or a part of the loss."""
     takes_weights = any("params" in v.origins and "batch" not in v.origins for v in operands)
-    return takes_weights or any(getattr(v.aval, "shape", None) == () for v in eqn.outvars) or _has_mark(eqn)
+    gives_scalar = any(getattr(v.aval, "shape", None) == () for v in eqn.outvars)
+    return takes_weights or gives_scalar or any(own.primitive is mark_p for own in equations(eqn))
 
 
-def _has_mark(eqn: Any) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return eqn.primitive is mark_p or any(map(_has_mark, inner))
+def equations(eqn: Any) -> Iterator[Any]:
+    """`eqn` and all that it holds, at any depth: also inside what the program does not open."""
+    yield eqn
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from equations(inner)
 
 
 def _add_step(body: Body, eqn: Any, inputs: list[Value]) -> list[Value]:

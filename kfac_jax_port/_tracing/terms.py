@@ -5,11 +5,10 @@ is a weighting too, but a constant, such as the ½ of a squared error, is part o
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend import core
 
-from kfac_jax_port._tracing.program import Program, Step, Value
+from kfac_jax_port._tracing.program import Program, Step, Value, equations
 from kfac_jax_port._tracing.rearrange import UNCHANGED
 
 _SUMS = ("add", "add_any", "sub", "psum", "psum_invariant", "concatenate", "stack")
@@ -48,12 +47,13 @@ def hidden_divisor(loss: Value) -> float:
 def hidden_mean(losses: list[Value]) -> str | None:
     """The operation, if there is one, that takes a mean where it cannot be seen into."""
 
-    def divides(eqn: Any) -> bool:
-        inner = (own for jaxpr in core.jaxprs_in_params(eqn.params) for own in jaxpr.eqns)
-        return (eqn.primitive.name == "div" and not eqn.outvars[0].aval.shape) or any(map(divides, inner))
+    def divides(step: Step) -> bool:
+        return any(
+            eqn.primitive.name == "div" and not eqn.outvars[0].aval.shape for eqn in equations(step.eqn)
+        )
 
     steps = (value.producer for value in losses if value.producer and not value.shape)
-    return next((s.label for s in steps if _is_closed_sum(s) and divides(s.eqn)), None)
+    return next((s.label for s in steps if _is_closed_sum(s) and divides(s)), None)
 
 
 def _learned(values: list[Value]) -> list[Value]:
