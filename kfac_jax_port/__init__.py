@@ -5,13 +5,14 @@ import typing as _typing
 
 from kfac_jax_port import losses, sparse, wals
 from kfac_jax_port._bag import embedding_bag
-from kfac_jax_port._curvature.describe import describe
-from kfac_jax_port._curvature.fisher import fisher
+from kfac_jax_port._curvature.describe import Description, describe
+from kfac_jax_port._curvature.fisher import Fisher, fisher
 from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.formats import migrate
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
 from kfac_jax_port._rows.layout import RowLayout
 from kfac_jax_port._rows.lazy import lazy
+from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._rows.row_sparse import RowSparse
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 
@@ -20,12 +21,15 @@ if _typing.TYPE_CHECKING:
 
 # `linen` and `nnx` are left out, so that `import *` works without Flax.
 __all__ = [
+    "Description",
+    "Fisher",
     "RowLayout",
     "RowSparse",
     "describe",
     "diagnostics",
     "embedding_bag",
     "fisher",
+    "global_norm",
     "kfac",
     "lazy",
     "losses",

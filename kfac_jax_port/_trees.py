@@ -1,7 +1,7 @@
 """Names for the leaves of a parameter tree, and a split of any tree into arrays and the rest."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,32 @@ def replace(tree: PyTree, leaves: dict[str, Any], is_leaf: _IsLeaf = None) -> Py
     """`tree` with the named leaves replaced."""
     new = [leaves.get(name_of(parts), old) for parts, old in parts_and_leaves(tree, is_leaf)]
     return jax.tree.unflatten(jax.tree.structure(tree, is_leaf), new)
+
+
+def for_params(option: Any, params: PyTree) -> PyTree:
+    """An option that is a tree, or a function that gives one. An Equinox module is a callable tree."""
+    is_function = (
+        callable(option) and not isinstance(option, Mapping) and all(map(callable, jax.tree.leaves(option)))
+    )
+    return option(params) if is_function else option
+
+
+def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Iterable[str] = ()) -> Leaves:
+    """The leaf of `tree` at or above each parameter. A key may be a whole path, and the longest decides."""
+    leaves = {"/".join(parts): leaf for parts, leaf in parts_and_leaves(tree)}
+    found: Leaves = {}
+    for path in sorted(leaves, key=len):
+        matches = [name for name in names if not path or f"{name}/".startswith(f"{path}/")]
+        if not matches:
+            raise ValueError(
+                f"`{option}` names {path!r}, but no parameter has that path. The paths are {list(names)}."
+            )
+        found |= dict.fromkeys(matches, leaves[path])
+    if missing := [name for name in required if name not in found]:
+        raise ValueError(
+            f"`{option}` has nothing for {missing[:5]}. Give a tree like the parameters, or a prefix of it."
+        )
+    return found
 
 
 def concatenated(trees: Iterable[PyTree]) -> PyTree:

@@ -15,7 +15,7 @@ from jax import P
 
 import kfac_jax_port as kj
 from kfac_jax_port import _rules
-from kfac_jax_port._rules.base import Rule
+from kfac_jax_port._rules.base import Rule, Steps
 from tests import stored
 from tests.support import cross_entropy, make_step, recommender, recommender_batches, recommender_loss, train
 
@@ -145,7 +145,8 @@ class Sign(Rule[SignState]):
         return SignState(jnp.zeros((), jnp.int32))
 
     def apply(self, state, context):
-        return {self.name: jnp.sign(context.gradients.compact(self.name))}, SignState(state.calls + 1)
+        step = jnp.sign(context.gradients.compact(self.name))
+        return Steps.of({self.name: step}), SignState(state.calls + 1)
 
 
 def test_a_new_kind_of_block_is_one_class_and_one_entry(monkeypatch):

@@ -140,6 +140,7 @@ class Tower(nn.Module):
     ("make", "dtype"),
     [
         (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01), "float32"),
+        (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01, decay_idle_rows=True), "float32"),
         (lambda *args: kj.kfac(0.03, *args), "bfloat16"),
         (lambda *args: kj.kfac(0.03, *args, blocks={"params/Embed_0": "none"}), "float32"),
         (lambda *args: kj.lazy(optax.chain(optax.clip_by_global_norm(1), kj.kfac(0.03, *args))), "float32"),

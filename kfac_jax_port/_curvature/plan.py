@@ -4,12 +4,16 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from kfac_jax_port import _rules
 from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.requests import Request
+from kfac_jax_port._rows import pick
 from kfac_jax_port._rules.base import MeasuredRule, Rule
 from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, upstream
 from kfac_jax_port._tracing.follow import find_uses
@@ -45,6 +49,16 @@ class Plan:
     @property
     def measured(self) -> list[MeasuredRule]:
         return [stack for stack in self.stacks if isinstance(stack, MeasuredRule)]
+
+    def by_block(self, stacks: Sequence[Rule], groups: jax.Array) -> jax.Array:
+        """From a number for each group of `stacks`, each block's sum, in the order of the blocks' names."""
+        places = {name: place for place, name in enumerate(sorted(rule.name for rule in self.rules))}
+        owners = [places[b.name] for stack in stacks for b in stack.blocks for _ in range(b.shape[0])]
+        if len(owners) == len(places) and len(stacks) == len(
+            self.stacks
+        ):  # a gather needs no kernel of its own
+            return pick(groups, np.argsort(owners))
+        return jax.ops.segment_sum(groups, np.array(owners, np.int32), len(places))
 
 
 class _Usage(NamedTuple):

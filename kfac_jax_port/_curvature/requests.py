@@ -1,12 +1,9 @@
 """The `blocks=` and `estimator=` options."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-
 from kfac_jax_port import _rules
-from kfac_jax_port._trees import PyTree, named, parts_and_leaves
+from kfac_jax_port._trees import PyTree, by_prefix, for_params, named
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
@@ -24,23 +21,9 @@ def check_estimator(estimator: Any) -> None:
 
 
 def read_requests(blocks: Any, params: PyTree) -> dict[str, Request]:
-    """Each named parameter's request, from a label, a tree of labels, or a function that gives one.
-
-    The tree may be partial, and a key may be a whole path. The longest path that matches decides.
-    """
-    if callable(blocks) and not isinstance(blocks, Mapping) and jax.tree.leaves(blocks) == [blocks]:
-        blocks = blocks(params)
-    labels = {"/".join(parts): label for parts, label in parts_and_leaves(blocks)}
-    names = list(named(params))
-    requests: dict[str, Request] = {}
-    for path in sorted(labels, key=len):
-        matches = [name for name in names if not path or f"{name}/".startswith(f"{path}/")]
-        if not matches:
-            raise ValueError(
-                f"`blocks` names {path!r}, but no parameter has that path. The paths are {names}."
-            )
-        requests |= dict.fromkeys(matches, _parse(labels[path], path))
-    return requests
+    """Each named parameter's request, from a label, a partial tree of them, or a function that gives one."""
+    labels = by_prefix("blocks", for_params(blocks, params), named(params))
+    return {name: _parse(label, name) for name, label in labels.items()}
 
 
 def _parse(label: Any, path: str) -> Request:
@@ -52,6 +35,6 @@ def _parse(label: Any, path: str) -> Request:
     if kind == "kronecker" and len(sides) == 2 and set(sides) <= set(_SIDES):
         return Request(kind, _SIDES[sides[0]], _SIDES[sides[1]])
     raise ValueError(
-        f"`blocks` asks for {label!r} at {path or 'the root'!r}, which is no kind of block. Choose from "
+        f"`blocks` asks for {label!r} at {path!r}, which is no kind of block. Choose from "
         f"{kinds}, or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
     )

@@ -28,6 +28,9 @@ def from_format_1(stored: Flat, like: Flat) -> Flat:
     index = _format_1_index(stored, like, names)
     velocity = {name_of(path[1:]): path for path in like if path[0] == "velocity"}
     flat: Flat = {FORMAT_2: np.int32(2)} | {("starts", json.dumps(entry)): None for entry in index.values()}
+    for field in ("unscheduled_refreshes", "step_sizes"):  # format 1 kept neither
+        own = below(like, (field,))[()]
+        flat[field,] = np.zeros(own.shape, own.dtype)
     for path, leaf in stored.items():
         match path:
             case ("statistics", name, "squares"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from kfac_jax_port._blocks import Moments
 from kfac_jax_port._checks import check_same_shapes
+from kfac_jax_port._optimizer.decay import Sweep
 from kfac_jax_port._optimizer.flat import (
     FORMAT_1,
     FORMAT_2,
@@ -32,7 +33,7 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
 
     Statistics, counts, momentum, the step and the schedule's position carry over. A table's new rows
     start as if they had never been looked up. `orthogonalize` may differ, and the momentum whose meaning it
-    changes then starts again. Any other difference is an error that names it.
+    changes then starts again. So may `decay_idle_rows`. Any other difference is an error that names it.
 
     Args:
         stored: A state, or the raw tree that Flax's `msgpack_restore` or Orbax's `restore` gives with no
@@ -91,9 +92,9 @@ def _filled_state(stored: Flat, like: Flat) -> Flat:
     old, new = index_of(stored), index_of(like)
     grown = _check_same_model(old, new)
     stored = _for_other_rules(stored, old, new)
-    reader = Reader({path: leaf for path, leaf in stored.items() if path[0] != "starts"})
+    reader = Reader({path: leaf for path, leaf in stored.items() if path[0] not in ("starts", "sweeps")})
     members = collections.defaultdict(list)
-    values: Flat = {}
+    values = _sweeps(below(stored, ("sweeps",)), below(like, ("sweeps",)))
     for name in sorted(new, key=lambda name: new[name].start):
         members[new[name].stack].append(name)
 
@@ -118,9 +119,22 @@ def _filled_state(stored: Flat, like: Flat) -> Flat:
             case ("velocity", *_):
                 name = name_of(path[1:])
                 values[path] = _grown(reader.take(path, name), leaf.shape, name, grown.get(name))
-            case _:
+            case _ if path not in values:
                 values[path] = reader.take(path, name_of(path))
     reader.check_all_taken()
+    return values
+
+
+def _sweeps(stored: Flat, like: Flat) -> Flat:
+    """Rows lack no decay if they are new, or if the stored run did not decay idle rows."""
+    if not any(leaf is not None for leaf in stored.values()):
+        return {("sweeps", *path): np.zeros(leaf.shape, leaf.dtype) for path, leaf in like.items()}
+    values: Flat = {}
+    for name in {path[0] for path in like}:
+        own = {field: np.asarray(Reader(stored).take((name, field), name)) for field in Sweep._fields}
+        added = like[name, "applied"].shape[0] - len(own["applied"])
+        own["applied"] = np.pad(own["applied"], (0, added), constant_values=own["this_lap"] + own["last_lap"])
+        values |= {("sweeps", name, field): value for field, value in own.items()}
     return values
 
 

@@ -9,11 +9,13 @@ import optax
 
 from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default_promotion
 from kfac_jax_port._curvature.requests import check_estimator
+from kfac_jax_port._optimizer.decay import decaying_names
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
 from kfac_jax_port._optimizer.integers import IntegerTracer
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import State, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
+from kfac_jax_port._placement import replicate_unplaced
 from kfac_jax_port._rows import RowSparse, is_row_sparse, with_rows
 from kfac_jax_port._rows.ownership import probing
 from kfac_jax_port._rules.context import Options
@@ -24,7 +26,7 @@ _MISSING: Any = object()
 
 
 def transformation(
-    planner: Planner, options: Options, descent: Descent | NoDescent
+    planner: Planner, options: Options, descent: Descent | NoDescent, mask: Any = None
 ) -> optax.GradientTransformationExtraArgs:
     check_loss_fn(planner.loss_fn)
     check_estimator(planner.estimator)
@@ -43,18 +45,24 @@ def transformation(
                 "and `all_params=params` to `update`."
             )
         own = named(params)
-        plan = planner.for_example(params if planner.example_params is None else planner.example_params, own)
-        return initial_state(plan, own, descent.init(plan, params))
+        whole = params if planner.example_params is None else planner.example_params
+        decaying_names(
+            mask, params, whole, [name for name in own if is_trainable(own[name])]
+        )  # to fail early
+        plan = planner.for_example(whole, own)
+        return replicate_unplaced(descent.init(plan, params, initial_state(plan, own)), like=own)
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
-    @jax.jit(inline=True, static_argnames="wide")
-    def step(arguments: Split, state: State, wide: tuple[int, ...]) -> tuple[Leaves, State]:
+    @jax.jit(inline=True, static_argnames=("wide", "decaying"))
+    def step(
+        arguments: Split, state: State, wide: tuple[int, ...], decaying: frozenset[str]
+    ) -> tuple[Leaves, State]:
         grads, own, whole, batch = arguments.join()
         plan = planner.for_step(whole, own, batch)
         check_unread(plan.program, batch, wide)
         planner.check_replicas_agree(plan.program, grads)
-        check_blocks(state, jax.eval_shape(lambda x: initial_state(plan, x, descent.init(plan, x)), own))
-        return update(plan, grads, own, state, options, descent)
+        check_blocks(state, jax.eval_shape(lambda x: descent.init(plan, x, initial_state(plan, x)), own))
+        return update(plan, grads, own, state, options, descent, decaying)
 
     @with_default_promotion
     def update_fn(
@@ -79,7 +87,9 @@ def transformation(
         check_state(state, shapes_of(own))
         check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
         batch = with_traced_integers(batch, lambda batch: planner.for_step(whole, own, batch).rules)
-        results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch))
+        decaying = decaying_names(mask, replace(params, leaves), whole, own)
+        _check_sweeps_are_outside_lazy(gathered.keys() & state.sweeps.keys() & decaying)
+        results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch), decaying)
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
         results |= {n: with_rows(x, x.rows, distinct=True) for n, x in results.items() if is_row_sparse(x)}
@@ -106,6 +116,15 @@ def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_param
         raise ValueError(
             "`params` holds only some of the parameters, as under `optax.partition` or `optax.masked`, "
             "but `loss_fn` needs all. Call `update(grads, state, params, batch=batch, all_params=params)`."
+        )
+
+
+def _check_sweeps_are_outside_lazy(swept: Collection[str]) -> None:
+    if swept:
+        raise ValueError(
+            f"`decay_idle_rows` moves rows of {min(swept)!r} that the batch did not touch, which `lazy` "
+            "cannot apply. K-FAC takes row-sparse gradients itself, so wrap only the other transformations: "
+            "`optax.chain(kj.lazy(clip), kj.kfac(...))`."
         )
 
 

@@ -23,6 +23,8 @@ from kfac_jax_port._trees import Leaves, PyTree, concatenated
 class Due(NamedTuple):
     statistics: jax.Array
     inverses: jax.Array
+    scheduled: jax.Array  # whether the statistics would have been due anyway
+    stale: jax.Array  # for each group of the measured stacks, whether it calls for both
 
 
 class _Carry(NamedTuple):
@@ -38,17 +40,18 @@ def whitened_norms(plan: Plan, stacks: Leaves, norms: Norms) -> Leaves:
 
 
 def what_is_due(plan: Plan, state: State, norms: Norms, options: Options) -> Due:
-    def any_stale(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> jax.Array:
-        found = whitened_norms(plan, stacks, norms).items()
-        return jnp.concatenate([histories[name].is_stale(norm, gap) for name, norm in found]).any()
+    def stale_groups(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> jax.Array:
+        found = whitened_norms(plan, stacks, norms)
+        return jnp.concatenate([histories[s.name].is_stale(found[s.name], gap) for s in plan.measured])
 
-    stale: Any = False
+    stale = jnp.zeros(sum(len(history.age) for history in state.histories.values()), bool)
     if plan.measured and options.normalize:
         gap = _longest_gap(state.steps, options.update_every)
-        stale = auto_sharded(any_stale, state.stacks, state.histories, norms, gap)
-    return Due._make(
-        stale | _on_schedule(state.steps, n) for n in (options.update_every, options.invert_every)
+        stale = auto_sharded(stale_groups, state.stacks, state.histories, norms, gap)
+    statistics, inverses = (
+        _on_schedule(state.steps, n) for n in (options.update_every, options.invert_every)
     )
+    return Due(statistics | stale.any(), inverses | stale.any(), statistics, stale)
 
 
 def _on_schedule(steps: jax.Array, every: Any) -> jax.Array:
@@ -84,17 +87,25 @@ def refresh(
         state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due.statistics, options)
         specs = jax.tree.map(spec_of, state)
         state = auto_sharded(invert_and_tidy, state, due.inverses & sound, options, specs=specs)
-        return _Carry(jnp.zeros_like(carry.wanted), state, live, sound)
+        asked = auto_sharded(lambda x: plan.by_block(plan.measured, x.astype(jnp.int32)) > 0, due.stale)
+        counts = state.unscheduled_refreshes + (asked & sound & ~due.scheduled)
+        return _Carry(jnp.zeros_like(carry.wanted), state._replace(unscheduled_refreshes=counts), live, sound)
 
     wanted, live = due.statistics | due.inverses, dict(sorted(live_ids(plan, None).items()))
     for stack in plan.measured:
         wanted |= stack.needs_upkeep(state.stacks[stack.name])
-    own = state._replace(stacks={s.name: state.stacks[s.name] for s in plan.measured}, velocity=None)
+    own = state._replace(
+        stacks={s.name: state.stacks[s.name] for s in plan.measured}, velocity=None, sweeps={}
+    )
     _, own, joined, finite = jax.lax.while_loop(
         lambda carry: carry.wanted, turn, _Carry(wanted & finite, own, _joined(live), finite)
     )
     live = dict(zip(live, jax.lax.split(joined, [0, *map(len, live.values())])[1:], strict=True))
-    state = state._replace(histories=own.histories, refused_inversions=own.refused_inversions)
+    state = state._replace(
+        histories=own.histories,
+        refused_inversions=own.refused_inversions,
+        unscheduled_refreshes=own.unscheduled_refreshes,
+    )
     return state._replace(stacks=state.stacks | own.stacks), live, finite
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._curvature.plan import Plan
+from kfac_jax_port._optimizer.decay import Sweep
 from kfac_jax_port._rules.history import History
 from kfac_jax_port._trees import Leaves, PyTree, named
 
@@ -24,9 +24,12 @@ class State(NamedTuple):
     steps: jax.Array  # taken; the skipped ones are not among them
     skipped_steps: jax.Array
     refused_inversions: jax.Array
+    unscheduled_refreshes: jax.Array  # that each block set off, in the order of the blocks' names
+    step_sizes: jax.Array  # the norm of each block's last step, in the same order
     histories: dict[str, History]  # by stack, for those that a refresh measures
     stacks: dict[str, Any]  # each in its rule's type
     velocity: PyTree  # momentum: a tree like the parameters, with None for those that have none
+    sweeps: dict[str, Sweep]  # by table, with `decay_idle_rows`
 
     indexes_rows_itself = True  # type: ignore[misc]  # for `lazy`
 
@@ -53,7 +56,8 @@ def entries(keys: Iterable[str]) -> dict[str, Entry]:
     return {next(iter(entry.shapes)): entry for entry in (Entry(*json.loads(key)) for key in keys)}
 
 
-def initial_state(plan: Plan, params: Leaves, velocity: PyTree) -> State:
+def initial_state(plan: Plan, params: Leaves) -> State:
+    """Without what `Descent` adds."""
     starts = {}
     for stack in plan.stacks:
         for block, span in stack.spans:
@@ -63,8 +67,8 @@ def initial_state(plan: Plan, params: Leaves, velocity: PyTree) -> State:
     counters = (jnp.zeros((), jnp.int32) for _ in range(3))
     histories = {s.name: History.empty(s.spans[-1][1].stop, s.block.dtype) for s in plan.measured}
     stacks = {stack.name: stack.init(params) for stack in plan.stacks}
-    state = State._make([jnp.array(2, jnp.int32), starts, *counters, histories, stacks, velocity])
-    return placement.replicate_unplaced(state, like=params)
+    by_block = (jnp.zeros(len(plan.rules), dtype) for dtype in (jnp.int32, jnp.float32))
+    return State._make([jnp.array(2, jnp.int32), starts, *counters, *by_block, histories, stacks, None, {}])
 
 
 def check_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -89,6 +93,11 @@ def check_blocks(state: State, expected: State) -> None:
             for name, entry in entries(state.starts).items()
         }
 
+    if differing := sorted(state.sweeps.keys() ^ expected.sweeps.keys()):
+        raise ValueError(
+            f"The state was made with another `decay_idle_rows` than this optimizer's, for {differing[:5]}. "
+            "Convert it with `kfac_jax_port.migrate(state, tx.init(params))`."
+        )
     ours, theirs = contents(expected), contents(state)
     if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
         raise ValueError(

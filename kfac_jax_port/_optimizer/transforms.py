@@ -79,6 +79,8 @@ def kfac(
     *,
     momentum: float = 0.6,
     weight_decay: float = 0.0,
+    mask: Any = None,
+    decay_idle_rows: bool = False,
     table_scale: float = 3.0,
     orthogonalize: bool = True,
     damping: float = 1.0,
@@ -111,6 +113,10 @@ def kfac(
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
             none, unless they are tied to a decoder, so their updates stay row-sparse.
         weight_decay: Decoupled, as in AdamW. Of a table it touches the rows that were looked up.
+        mask: Which parameters decay, as in `optax.adamw`: a tree of booleans like the parameters, a prefix
+            of one, or a function from the parameters to either. By default all do.
+        decay_idle_rows: Whether a table's other rows decay too. With a row-sparse gradient, a row catches up
+            when it is next looked up, or when a sweep of a batch's worth of rows a step passes it.
         table_scale: How many times as far tables step.
         orthogonalize: If false, or without `normalize`, the step is that of `scale_by_kfac`, followed by
             constant momentum. That costs less for wide layers, and learns less in a long run.
@@ -130,9 +136,13 @@ def kfac(
     check_range("weight_decay", weight_decay, 0)
     check_range("table_scale", table_scale, 0)
     check_flag("orthogonalize", orthogonalize)
+    check_flag("decay_idle_rows", decay_idle_rows)
     no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
-    descent = Descent(learning_rate, momentum, None if no_decay else weight_decay, table_scale)
+    descent = Descent(
+        learning_rate, momentum, None if no_decay else weight_decay, table_scale, decay_idle_rows
+    )
     # The options are spelled out because `optax.inject_hyperparams` cannot pass `**options`.
     options = Options(damping, absolute_damping, decay, update_every, invert_every, seed, normalize)
     planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
-    return transformation(planner._replace(orthogonalize=orthogonalize and normalize), options, descent)
+    planner = planner._replace(orthogonalize=orthogonalize and normalize)
+    return transformation(planner, options, descent, mask)

@@ -1,6 +1,7 @@
 """One step. docs/method.md has the same stages, with their formulas."""
 
 import collections
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,19 @@ from kfac_jax_port._optimizer.gradients import prepare_gradients
 from kfac_jax_port._optimizer.refresh import refresh, what_is_due, whitened_norms
 from kfac_jax_port._optimizer.state import State, entries
 from kfac_jax_port._placement import auto_sharded, spec_of
-from kfac_jax_port._rows import RowSparse, is_row_sparse
+from kfac_jax_port._rows import is_row_sparse, with_rows
 from kfac_jax_port._rules.context import Context, Options
 from kfac_jax_port._trees import Leaves
 
 
 def update(
-    plan: Plan, grads: Leaves, params: Leaves, state: State, options: Options, descent: Descent | NoDescent
+    plan: Plan,
+    grads: Leaves,
+    params: Leaves,
+    state: State,
+    options: Options,
+    descent: Descent | NoDescent,
+    decaying: frozenset[str],
 ) -> tuple[Leaves, State]:
     """The updates of the parameters that have a block, and the next state."""
     gradients, norms = prepare_gradients(plan, grads)
@@ -36,10 +43,10 @@ def update(
         context: Context, state: State, refreshed: jax.Array, descent: Descent | NoDescent
     ) -> tuple[Leaves, State]:
         clips, state = _track_norms(plan, state, refreshed, context)
-        averages, velocity = descent.average(plan, clips, state.velocity, context)
-        directions, state = _precondition(plan, averages, state, context)
-        updates, velocity = descent.apply(plan, directions, velocity, context)
-        return _finish(updates, state._replace(velocity=velocity), context)
+        averages, state = descent.average(plan, clips, state, context)
+        directions, lengths, state = _precondition(plan, averages, state, context)
+        updates, state = descent.apply(plan, directions, decaying, state, context)
+        return _finish(updates, lengths * descent.rates(plan, context), state, context)
 
     # `step` does not run the model, so the compiler may choose the shardings inside it.
     specs = {n: jax.P() if is_row_sparse(g) else spec_of(g) for n, g in gradients.leaves.items()}
@@ -58,24 +65,39 @@ def _track_norms(plan: Plan, state: State, refreshed: jax.Array, context: Contex
     return clips, state._replace(histories=histories)
 
 
-def _precondition(plan: Plan, averages: Leaves, state: State, context: Context) -> tuple[Leaves, State]:
+def _precondition(
+    plan: Plan, averages: Leaves, state: State, context: Context
+) -> tuple[Leaves, jax.Array, State]:
+    """The directions; their norms, in the order of the blocks' names; and the rules' next states."""
     context = context._replace(
         gradients=context.gradients._replace(leaves=context.gradients.leaves | averages)
     )
     directions: Leaves = {}
-    stacks, by_rule = {}, collections.defaultdict(list)
+    stacks, squares, by_rule = {}, {}, collections.defaultdict(list)
     for stack in plan.stacks:
         by_rule[type(stack)].append(stack)
     for rule, own in by_rule.items():
         for stack, (steps, after) in zip(own, rule.apply_all(own, state.stacks, context), strict=True):
-            directions, stacks[stack.name] = directions | steps, after
-    return directions, state._replace(stacks=stacks)
+            directions, squares[stack.name], stacks[stack.name] = (
+                directions | steps.leaves,
+                steps.squares,
+                after,
+            )
+    groups = jnp.concatenate([jnp.zeros(0), *(squares[stack.name] for stack in plan.stacks)])
+    return directions, factors.root(plan.by_block(plan.stacks, groups)), state._replace(stacks=stacks)
 
 
-def _finish(updates: Leaves, state: State, context: Context) -> tuple[Leaves, State]:
-    """Counts the step, or skips it, and gives each update its parameter's dtype and its gradient's form."""
-    finite, params = context.finite, context.params
-    updates = {name: jnp.where(finite, x, 0).astype(params[name].dtype) for name, x in updates.items()}
-    for name, merged in context.gradients.merged.items():
-        updates[name] = RowSparse(merged.ids, updates[name], len(params[name]))
-    return updates, state._replace(steps=state.steps + finite, skipped_steps=state.skipped_steps + ~finite)
+def _finish(updates: Leaves, sizes: jax.Array, state: State, context: Context) -> tuple[Leaves, State]:
+    """Counts the step and notes its sizes, or skips it, and gives each update its parameter's dtype."""
+    finite = context.finite
+
+    def finished(name: str, update: Any) -> Any:
+        if is_row_sparse(update):
+            return with_rows(update, finished(name, update.rows))
+        return jnp.where(finite, update, 0).astype(context.params[name].dtype)
+
+    return {name: finished(name, update) for name, update in updates.items()}, state._replace(
+        steps=state.steps + finite,
+        skipped_steps=state.skipped_steps + ~finite,
+        step_sizes=jnp.where(finite, sizes.astype(state.step_sizes.dtype), state.step_sizes),
+    )

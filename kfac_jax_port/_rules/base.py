@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,18 @@ from kfac_jax_port._rules.damping import Damped
 from kfac_jax_port._tracing import Layer, Taps, Value
 
 State = TypeVar("State")
+
+
+class Steps(NamedTuple):
+    """A stack's preconditioned gradients."""
+
+    leaves: Leaves  # in the form of `Gradients.compact`
+    squares: jax.Array  # each group's squared norm, for `diagnostics`
+
+    @classmethod
+    def of(cls, leaves: Leaves) -> "Steps":
+        """For blocks of one parameter and one group, in the stack's order."""
+        return cls(leaves, jnp.stack([jnp.sum(leaf * leaf) for leaf in leaves.values()]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +48,11 @@ class Rule(abc.ABC, Generic[State]):
     def init(self, params: Leaves) -> State: ...
 
     @abc.abstractmethod
-    def apply(self, state: State, context: Context) -> tuple[Leaves, State]:
-        """The preconditioned gradients, in the form of `Gradients.compact`, and the next state."""
+    def apply(self, state: State, context: Context) -> tuple[Steps, State]:
+        """The steps, and the next state."""
 
     @classmethod
-    def apply_all(
-        cls, stacks: Sequence[Self], states: Leaves, context: Context
-    ) -> list[tuple[Leaves, State]]:
+    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Steps, State]]:
         """`apply` for all stacks of this rule, which may share kernels. `states` is by stack."""
         return [stack.apply(states[stack.name], context) for stack in stacks]
 
@@ -143,7 +153,7 @@ class MeasuredRule(Rule[State]):
     def fold(self, gradients: Gradients) -> jax.Array:
         return jnp.concatenate([block.fold(gradients.dense(block)) for block in self.blocks])
 
-    def unfold(self, matrices: jax.Array, context: Context) -> Leaves:
+    def unfold(self, matrices: jax.Array, context: Context) -> Steps:
         """Each block's leaves. Constant offsets would make every layer's update another kernel to compile."""
         leaves: Leaves = {}
         for block in self.blocks:
@@ -151,4 +161,4 @@ class MeasuredRule(Rule[State]):
             leaves |= block.unfold(
                 jax.lax.dynamic_slice_in_dim(matrices, *span, allow_negative_indices=False)
             )
-        return leaves
+        return Steps(leaves, factors.inner(matrices, matrices))

@@ -7,7 +7,7 @@ import jax
 
 from kfac_jax_port._blocks import Block
 from kfac_jax_port._checks import check_flag, check_range, check_whole
-from kfac_jax_port._rows import Merged, Pack, densified, take_rows
+from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, take_rows
 from kfac_jax_port._rules.history import History
 from kfac_jax_port._trees import Leaves
 
@@ -60,6 +60,12 @@ class Gradients(NamedTuple):
     def compacted(self, name: str, array: jax.Array) -> jax.Array:
         """An array of the parameter's shape, in the form of `compact`."""
         return take_rows(array, self.merged[name].ids) if name in self.merged else array
+
+    def shaped(self, name: str, step: jax.Array) -> Any:
+        """Undoes `compact`: a step is row-sparse if its gradient is."""
+        if name not in self.merged:
+            return step
+        return RowSparse(self.merged[name].ids, step, self.leaves[name].num_rows)
 
 
 class Norms(NamedTuple):

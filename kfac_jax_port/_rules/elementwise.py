@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, Moments, Outputs, linear
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Damped, Gradients, Leaves, MeasuredRule, Options
+from kfac_jax_port._rules.base import Context, Damped, Gradients, Leaves, MeasuredRule, Options, Steps
 from kfac_jax_port._rules.damping import damp_output
 from kfac_jax_port._rules.sizing import sized
 
@@ -47,7 +47,7 @@ class Elementwise(MeasuredRule[ElementwiseState]):
     def whiten(self, state: ElementwiseState, norms: jax.Array) -> jax.Array:
         return norms * jax.lax.rsqrt(_multipliers(state.statistics)[0])
 
-    def apply(self, state: ElementwiseState, context: Context) -> tuple[Leaves, ElementwiseState]:
+    def apply(self, state: ElementwiseState, context: Context) -> tuple[Steps, ElementwiseState]:
         matrix, (squares, mean) = self.fold(context.gradients), _multipliers(state.statistics)
         step = factors.right(
             matrix / factors.per_group(factors.largest(matrix), matrix), state.inverses.output

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, Moments, Outputs
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options, State
+from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options, State, Steps
 from kfac_jax_port._rules.damping import Damped, damp_output
 from kfac_jax_port._rules.sizing import sized
 
@@ -60,7 +60,7 @@ class Kronecker(TwoFactors[KroneckerState]):
     def factors(self, statistics: Moments) -> tuple[jax.Array, jax.Array]:
         return statistics.mean_input, statistics.output
 
-    def apply(self, state: KroneckerState, context: Context) -> tuple[Leaves, KroneckerState]:
+    def apply(self, state: KroneckerState, context: Context) -> tuple[Steps, KroneckerState]:
         half, step = self.precondition(state.inverses, context)
         # (A + shift)·step is `half`, which gives tr(stepᵀ A step) without another product. The floor is
         # for a step outside the span of the inputs seen so far, which would seem to change nothing.

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Gradients, Leaves
+from kfac_jax_port._rules.base import Context, Gradients, Leaves, Steps
 from kfac_jax_port._rules.kronecker import Kronecker, KroneckerState
-from kfac_jax_port._rules.sizing import sized, unseen_share
+from kfac_jax_port._rules.sizing import to_unit_change, unseen_share
 
 _QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, by Keller Jordan and others
 _TURNS = 2
@@ -34,11 +34,11 @@ class Orthogonal(Kronecker):
     def norms(self, gradients: Gradients) -> jax.Array:
         return factors.norm(self.fold(gradients))
 
-    def apply(self, state: KroneckerState, context: Context) -> tuple[Leaves, KroneckerState]:
+    def apply(self, state: KroneckerState, context: Context) -> tuple[Steps, KroneckerState]:
         return self._sized(orthogonalize(*self._operands(state, context)), state, context)
 
     @classmethod
-    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Leaves, Any]]:
+    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Steps, Any]]:
         """On an accelerator small layers are padded to one shape: their time is that of their launches."""
         small = [stack for stack in stacks if stack._is_small and stack.block.dtype == stacks[0].block.dtype]
         if len(small) < 2:
@@ -56,11 +56,13 @@ class Orthogonal(Kronecker):
     def _operands(self, state: Any, context: Context) -> _Operands:
         return self.fold(context.gradients), state.inverses.input, state.inverses.output
 
-    def _sized(self, polar: Polar, state: KroneckerState, context: Context) -> tuple[Leaves, KroneckerState]:
+    def _sized(self, polar: Polar, state: KroneckerState, context: Context) -> tuple[Steps, KroneckerState]:
         (step, damped_change, length), shift = polar, state.inverses.shift
         change = jnp.maximum(damped_change - shift * length, 1e-6 * shift * length)
         change += unseen_share(self.block, state.statistics.rows, context) * length
-        return self.unfold(sized(self.block, step, change, state.inverses, context), context), state
+        scale = to_unit_change(self.block, change, state.inverses, context)
+        steps = self.unfold(step * scale[:, None, None], context)
+        return steps._replace(squares=length * scale * scale), state  # which takes no pass over the step
 
 
 def _one_by_one(operands: list[_Operands]) -> list[Polar]:

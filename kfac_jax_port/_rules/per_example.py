@@ -1,7 +1,7 @@
 """`"diagonal"` and `"full"`: a parameter as one long vector, whose factor sums over the examples."""
 
 from kfac_jax_port._blocks import Activations, Outputs, per_example
-from kfac_jax_port._rules.base import Context, Leaves
+from kfac_jax_port._rules.base import Context, Steps
 from kfac_jax_port._rules.sizing import sized_by_parameter
 from kfac_jax_port._rules.vector import Vector, VectorState
 from kfac_jax_port._tracing import Layer, Lookup, Taps, Value
@@ -26,6 +26,7 @@ class PerExample(Vector):
         terms = per_example.second_moments(self.block, activations.layers, activations.taps, cotangents)
         return Outputs(activations.total(terms), [])
 
-    def apply(self, state: VectorState, context: Context) -> tuple[Leaves, VectorState]:
+    def apply(self, state: VectorState, context: Context) -> tuple[Steps, VectorState]:
         steps, state = super().apply(state, context)
-        return {b.name: sized_by_parameter(b, steps[b.name], context) for b in self.blocks}, state
+        sized = {b.name: sized_by_parameter(b, steps.leaves[b.name], context) for b in self.blocks}
+        return Steps.of(sized), state

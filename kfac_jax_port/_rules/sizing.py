@@ -39,12 +39,16 @@ def sized(block: Block, step: jax.Array, change: jax.Array, inverses: Damped, co
     """
     if not context.options.normalize:
         return step / inverses.input_mean[:, None, None] / inverses.output_mean[:, None, None]
+    return step * to_unit_change(block, change, inverses, context)[:, None, None]
+
+
+def to_unit_change(block: Block, change: jax.Array, inverses: Damped, context: Context) -> jax.Array:
+    """What `sized` multiplies each group by, with `normalize`."""
     _, inputs, outputs = block.shape
     unit = jax.lax.rsqrt(inverses.input_mean)
     relative = context.norms.wholes[block.name] * unit * jax.lax.rsqrt(inverses.output_mean)
     bound = factors.root(context.histories[block.name].noise) * math.sqrt(inputs * outputs)
-    scale = fade_out_noise(relative, bound) * inverse_root(change / outputs) * unit
-    return step * scale[:, None, None]
+    return fade_out_noise(relative, bound) * inverse_root(change / outputs) * unit
 
 
 def sized_by_parameter(block: Block, step: jax.Array, context: Context) -> jax.Array:

@@ -10,7 +10,7 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import OutputMoment
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Leaves, Rule
+from kfac_jax_port._rules.base import Context, Leaves, Rule, Steps
 from kfac_jax_port._rules.sizing import fade_out_noise, inverse_root, sized_by_parameter
 
 
@@ -28,7 +28,7 @@ class Squared(Rule[SquaredState]):
     def init(self, params: Leaves) -> SquaredState:
         return SquaredState(placement.zeros_like(params[self.name], self.block.dtype))
 
-    def apply(self, state: SquaredState, context: Context) -> tuple[Leaves, SquaredState]:
+    def apply(self, state: SquaredState, context: Context) -> tuple[Steps, SquaredState]:
         options, gradient = context.options, context.gradients.dense(self.block)[self.name]
         share = factors.newest_share(options.decay, context.steps + 1)
         squares = factors.blend(state.squares, gradient**2, share, context.finite)
@@ -38,7 +38,7 @@ class Squared(Rule[SquaredState]):
         if options.normalize:
             fade = fade_out_noise(factors.root(jnp.mean(gradient**2)), context.norms.largest[self.name])
             step *= fade * inverse_root(jnp.mean(step**2))
-        return {self.name: sized_by_parameter(self.block, step, context)}, SquaredState(squares)
+        return Steps.of({self.name: sized_by_parameter(self.block, step, context)}), SquaredState(squares)
 
     def from_gradient(self, gradient: Callable[[], Leaves]) -> OutputMoment:
         return OutputMoment(self.block.fold(gradient())[0] ** 2)

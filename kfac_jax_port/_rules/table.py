@@ -13,7 +13,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import Activations, Outputs, table
 from kfac_jax_port._rows import Pack, pack_dense, pick, take_rows, write_rows
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options
+from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options, Steps
 from kfac_jax_port._rules.damping import Damped, damp_output
 from kfac_jax_port._rules.sizing import fade_out_noise, inverse_root
 
@@ -108,24 +108,31 @@ class Table(MeasuredRule[TableState]):
         """Of the pack's tables in the stack."""
         return np.array([*map([block.name for block in self.blocks].index, pack.names)], np.int32)
 
+    def _totals(self, packs: list[Pack], values: list[jax.Array]) -> jax.Array:
+        """Each table's sum of a number for each slot, in the stack's order."""
+        totals = jnp.concatenate([pack.tiling.totals(x) for pack, x in zip(packs, values, strict=True)])
+        return pick(totals, np.concatenate([*map(self._places, packs)]).argsort())
+
     def norms(self, gradients: Gradients) -> jax.Array:
         packs = self._packs(gradients)
-        squares = jnp.concatenate([pack.tiling.totals(pack.squares()) for pack in packs])
-        return factors.root(pick(squares, np.concatenate([*map(self._places, packs)]).argsort()))[:, None]
+        return factors.root(self._totals(packs, [pack.squares() for pack in packs]))[:, None]
 
-    def apply(self, state: TableState, context: Context) -> tuple[Leaves, TableState]:
+    def apply(self, state: TableState, context: Context) -> tuple[Steps, TableState]:
         state = state._replace(unit=jnp.where(context.finite, state.unit / settings.COUNT_DECAY, state.unit))
         steps: Leaves = {}
-        for pack in self._packs(context.gradients):
+        packs, squares = self._packs(context.gradients), []
+        for pack in packs:
             places = self._places(pack)
             half = _times(pack, state.inverses.output, places)
             state, *lookups = _count(pack, state, context)
-            scales = self._row_scales(pack, _Rows._make([*lookups, half.squares()]), state, context)
+            rows = _Rows._make([*lookups, half.squares()])
+            scales = self._row_scales(pack, rows, state, context)
+            squares.append(rows.step * scales * scales)
             for place, step in zip(places, half.scaled(scales), strict=True):
                 block = self.blocks[place]
                 merged = context.gradients.merged.get(block.name)
                 steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
-        return steps, state
+        return Steps(steps, self._totals(packs, squares)), state
 
     def _row_scales(self, pack: Pack, rows: _Rows, state: TableState, context: Context) -> jax.Array:
         """What each row of `∇ G⁻¹` is multiplied by. A table's own numbers are spread over its tiles."""

@@ -7,7 +7,7 @@ import jax
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, Moments
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Damped, Leaves, Taps
+from kfac_jax_port._rules.base import Context, Damped, Leaves, Steps, Taps
 from kfac_jax_port._rules.kronecker import TwoFactors
 from kfac_jax_port._rules.sizing import sized
 
@@ -51,7 +51,7 @@ class Tied(TwoFactors[TiedState]):
         inputs = a1 * trace(g1, a1) + g2 * trace(a2, g2)
         return factors.ratio(inputs, trace(inputs, inputs)), g1 * trace(a1, g1) + a2 * trace(g2, a2)
 
-    def apply(self, state: TiedState, context: Context) -> tuple[Leaves, TiedState]:
+    def apply(self, state: TiedState, context: Context) -> tuple[Steps, TiedState]:
         _, step = self.precondition(state.inverses, context)
         change = factors.inner(step, factors.left(state.statistics[0].mean_input, step))
         step = sized(self.block, step, change / state.inverses.input_mean, state.inverses, context)

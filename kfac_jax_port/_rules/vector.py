@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, OutputMoment, Outputs
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options
+from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options, Steps
 from kfac_jax_port._rules.damping import Damped, damp_output
 from kfac_jax_port._rules.sizing import sized
 
@@ -38,7 +38,7 @@ class Vector(MeasuredRule[VectorState]):
     def damp(self, statistics: OutputMoment, options: Options) -> Damped:
         return damp_output(statistics.output, None, options, settings.OUTPUT_DAMPING)
 
-    def apply(self, state: VectorState, context: Context) -> tuple[Leaves, VectorState]:
+    def apply(self, state: VectorState, context: Context) -> tuple[Steps, VectorState]:
         step = factors.right(self.fold(context.gradients), state.inverses.output)
         step = sized(self.block, step, factors.inner(step, step), state.inverses, context)
         return self.unfold(step, context), state

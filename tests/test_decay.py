@@ -1,0 +1,247 @@
+"""Weight decay: its mask, and the rows that a batch does not look up."""
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import serialization
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kfac_jax_port as kj
+from tests import stored
+from tests.support import (
+    densify,
+    make_step,
+    normal,
+    recommender,
+    recommender_batches,
+    recommender_loss,
+    train,
+)
+
+BATCHES = recommender_batches(3)
+RATE, DECAY, ROWS = optax.cosine_decay_schedule(0.2, 40, alpha=0.1), 0.5, 23
+
+
+def first_update(params, loss_fn, batch, sparse=False, **options):
+    tx = kj.kfac(0.1, loss_fn, batch, **options)
+    grads = (kj.sparse_value_and_grad if sparse else jax.value_and_grad)(loss_fn)(params, batch)[1]
+    return densify(tx.update(grads, tx.init(params), params, batch=batch)[0])
+
+
+def assert_decays_as_adamw(params, loss_fn, batch, mask, **options):
+    with_decay, without = (
+        first_update(params, loss_fn, batch, weight_decay=decay, mask=mask, decay_idle_rows=True, **options)
+        for decay in (DECAY, 0)
+    )
+    adamw = optax.adamw(0.1, weight_decay=DECAY, mask=mask)
+    expected, _ = adamw.update(optax.tree.zeros_like(params), adamw.init(params), params)
+    chex.assert_trees_all_close(optax.tree.sub(with_decay, without), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        None,
+        False,
+        {"table": False, "kernel": True, "bias": False},
+        {"table": np.True_, "kernel": False, "bias": True},
+        lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
+    ],
+)
+def test_a_mask_chooses_what_it_does_in_adamw(mask):
+    assert_decays_as_adamw(recommender(), recommender_loss, BATCHES[0], mask)
+
+
+def test_a_mask_may_be_a_prefix_of_boxed_parameters():
+    boxed = nn.with_partitioning(nn.initializers.normal(1.0), (None, None))
+    model, x = (
+        nn.Sequential([nn.Dense(2, kernel_init=boxed), nn.Dense(1, kernel_init=boxed)]),
+        normal(0, 5, 3),
+    )
+    mask = {"params": {"layers_0": {"kernel": True, "bias": False}, "layers_1": True}}
+    params = optax.tree.add(*[model.init(jax.random.key(0), x)] * 2)
+    assert_decays_as_adamw(params, lambda p, x: kj.losses.l2_loss(model.apply(p, x)).mean(), x, mask)
+
+
+def test_an_equinox_module_is_a_mask_although_it_can_be_called():
+    arrays, static = eqx.partition(eqx.nn.MLP(3, 1, 2, 1, key=jax.random.key(0)), eqx.is_array)
+
+    def loss_fn(arrays, x):
+        return kj.losses.l2_loss(jax.vmap(eqx.combine(arrays, static))(x)).mean()
+
+    assert_decays_as_adamw(arrays, loss_fn, normal(0, 5, 3), jax.tree.map(lambda x: x.ndim > 1, arrays))
+
+
+@pytest.mark.parametrize("wrap", ["lazy", "partition", "inject"])
+def test_a_mask_sees_whole_tables_and_the_other_partitions(wrap):
+    params, batch = recommender(400), BATCHES[0]
+    mask = {"table": True, "kernel": False, "bias": False}
+    expected = first_update(params, recommender_loss, batch, weight_decay=DECAY, mask=mask)
+    options = {"weight_decay": DECAY, "mask": lambda p: jax.tree.map(lambda x: len(x) == 400, p)}
+    if wrap == "lazy":
+        tx = kj.lazy(kj.kfac(0.1, recommender_loss, batch, **options))
+    elif wrap == "inject":
+        factory = optax.inject_hyperparams(kj.kfac, static_args=("loss_fn", "example_batch", "mask"))
+        tx = factory(0.1, recommender_loss, batch, **options)
+    else:
+        ours = kj.kfac(0.1, recommender_loss, batch, example_params=params, **options | {"mask": mask})
+        tx = optax.partition({0: ours, 1: optax.sgd(0.1)}, {"table": 0, "kernel": 1, "bias": 1})
+    grads = kj.sparse_value_and_grad(recommender_loss)(params, batch)[1]
+    updates, _ = tx.update(grads, tx.init(params), params, batch=batch, all_params=params)
+    np.testing.assert_allclose(updates["table"].to_dense(), expected["table"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ({"table": True}, r"nothing for \['kernel', 'bias'\]|nothing for \['bias', 'kernel'\]"),
+        ({"tabel": True, "kernel": True, "bias": True}, "names 'tabel'"),
+        ({"table": np.ones((40, 4), bool), "kernel": True, "bias": True}, "for 'table'.*as a whole"),
+        (0.5, "`mask` is 0.5"),
+    ],
+)
+def test_a_bad_mask_is_refused_at_once(mask, message):
+    with pytest.raises((TypeError, ValueError), match=f"(?s){message}"):
+        kj.kfac(0.1, recommender_loss, BATCHES[0], mask=mask).init(recommender())
+
+
+def linear_loss(table, batch):
+    """Its gradient does not depend on the table, so no step does on how far a row has decayed."""
+    return (table[batch["ids"]] * batch["targets"]).sum(-1).mean()
+
+
+def lookups(seed, sizes, rows=ROWS):
+    rng = np.random.default_rng(seed)
+    return [
+        {"ids": np.int32(rows * rng.random(n) ** 3), "targets": np.float32(rng.normal(size=(n, 2)))}
+        for n in sizes
+    ]
+
+
+def stepper(**options):
+    tx = kj.kfac(RATE, linear_loss, lookups(0, [4])[0], **options)
+    return tx, {sparse: make_step(tx, linear_loss, sparse) for sparse in (False, True)}
+
+
+IDLE, IDLE_STEPS = stepper(weight_decay=DECAY, decay_idle_rows=True)
+FREE, FREE_STEPS = stepper()
+
+
+def with_dense_decay(table, batches):
+    """The table after each step, with every row decayed on every step, in NumPy."""
+    state, history, table = FREE.init(table), [], np.float64(table)
+    for t, batch in enumerate(batches):
+        step, state, _ = FREE_STEPS[True](jnp.zeros(table.shape), state, batch)
+        table = table * (1 - float(RATE(t)) * DECAY * np.isfinite(batch["targets"]).all()) + np.asarray(step)
+        history.append(table)
+    return np.array(history)
+
+
+@given(
+    st.integers(0, 99), st.lists(st.sampled_from([4, 4, 4, 7, 0, 30]), min_size=25, max_size=25), st.data()
+)
+def test_each_row_that_moves_lands_where_dense_decay_has_it(seed, sizes, data):
+    batches, table = lookups(seed, sizes), normal(seed, ROWS, 2)
+    skipped = data.draw(st.sampled_from([t for t, n in enumerate(sizes) if n] or [0]))
+    batches[skipped]["targets"] *= np.nan
+    for t in (t for t, n in enumerate(sizes) if not n):
+        batches[t] = lookups(t, [4])[0] | {"ids": np.full(4, ROWS + 5, "int32")}  # no row at all
+    expected, state = with_dense_decay(table, batches), IDLE.init(table)
+    dense_at = data.draw(st.integers(0, 40))
+    for t, batch in enumerate(batches):
+        before = table
+        table, state, _ = IDLE_STEPS[t != dense_at](table, state, batch)
+        moved = np.asarray(table != before).any(1)
+        np.testing.assert_allclose(table[moved], expected[t][moved], atol=2e-5)
+        if not np.isfinite(batch["targets"]).all():
+            assert not moved.any()
+        elif t == dense_at or len(batch["ids"]) >= ROWS:
+            assert moved.all()
+        else:
+            assert moved[batch["ids"][batch["ids"] < ROWS]].all() and 0 < moved.sum() <= 2 * len(batch["ids"])
+
+
+def test_no_row_lags_dense_decay_by_more_than_a_lap():
+    batches, table = lookups(0, [4] * 40), normal(0, ROWS, 2)
+    expected, state, lap = with_dense_decay(table, batches), IDLE.init(table), -(-ROWS // 4)
+    for t, batch in enumerate(batches):
+        table, state, _ = IDLE_STEPS[True](table, state, batch)
+        if t >= lap:
+            assert (abs(expected[t - lap + 1 : t + 1] - np.asarray(table)).max(-1).min(0) < 2e-5).all()
+
+
+def test_slight_decay_keeps_its_digits_in_a_long_run():
+    batch, table, steps = lookups(0, [4], rows=1)[0], jnp.ones((400, 2)), 20_000
+    tx = kj.kfac(
+        lambda t: jnp.where(t < 10_000, 1.0, 1e-5), linear_loss, batch, weight_decay=0.5, decay_idle_rows=True
+    )
+    step = make_step(tx, linear_loss, sparse=True)
+    run = jax.jit(lambda *run: jax.lax.fori_loop(0, steps // 2, lambda _, run: step(*run, batch)[:2], run))
+    _, state = run(table, tx.init(table))  # a single sum of all this decay would round the next away
+    table, _ = run(table, state)
+    np.testing.assert_allclose(table[-1], (1 - 0.5e-5) ** 10_000, rtol=1e-4)
+
+
+def test_a_rate_that_leaves_nothing_of_a_row_zeroes_it():
+    batches, table = lookups(0, [4] * 12, rows=1), jnp.ones((ROWS, 2))
+    tx = kj.kfac(1.0, linear_loss, batches[0], weight_decay=1.0, decay_idle_rows=True)
+    np.testing.assert_allclose(train(tx, linear_loss, table, batches, sparse=True)[0][1:], 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_idle_rows_of_every_kind_of_table_decay_unless_masked(sparse):
+    params, batch = (
+        stored.every_kind(),
+        {"ids": np.zeros((4, 2), "int32"), "labels": np.arange(4) % 3, "gain": 1.0},
+    )
+    mask = dict.fromkeys(params, True) | {"users": False}
+    options = {"weight_decay": DECAY, "decay_idle_rows": True, "mask": mask, "blocks": stored.BLOCKS}
+    tx = kj.kfac(0.1, stored.every_loss, batch, **options)
+    after, *_ = train(tx, stored.every_loss, params, [batch] * 10, sparse)  # a lap, or two of the bags
+    np.testing.assert_array_equal(after["users"][1:], params["users"][1:])
+    for name in ("items", "diagonal", "squared", "none", "popularity"):
+        np.testing.assert_allclose(after[name][-4:], params[name][-4:] * 0.95**10, rtol=1e-5, err_msg=name)
+
+
+def test_a_table_looked_up_along_its_second_axis_decays_whole():
+    table, ids = normal(0, 2, 9), jnp.array([1, 2])
+    assert_decays_as_adamw(table, lambda table, ids: kj.losses.l2_loss(table[:, ids]).mean(), ids, None)
+
+
+def test_a_run_resumes_in_the_middle_of_a_lap_and_new_rows_lack_nothing():
+    batches, start = lookups(0, [4] * 15), normal(0, ROWS, 2)
+    table, state, _ = train(IDLE, linear_loss, start, batches[:9], sparse=True)
+    stored_state = serialization.msgpack_restore(serialization.to_bytes(state))
+    chex.assert_trees_all_equal(kj.migrate(stored_state, IDLE.init(table)), state)
+    table = jnp.concatenate([table, jnp.ones((3, 2))])
+    table, *_ = IDLE_STEPS[False](table, kj.migrate(stored_state, IDLE.init(table)), batches[9])
+    np.testing.assert_allclose(table[:ROWS], with_dense_decay(start, batches)[9], atol=2e-5)
+    np.testing.assert_allclose(table[ROWS:], 1 - RATE(9) * DECAY, rtol=1e-6)
+
+
+def test_the_option_changes_through_migrate():
+    batches = lookups(0, [4] * 4)
+    table, state, _ = train(FREE, linear_loss, normal(0, ROWS, 2), batches[:3], sparse=True)
+    with pytest.raises(ValueError, match=r"another `decay_idle_rows`.*migrate"):
+        IDLE_STEPS[True](table, state, batches[3])
+    after, idle, _ = IDLE_STEPS[False](table, kj.migrate(state, IDLE.init(table)), batches[3])
+    free, state, _ = FREE_STEPS[False](table, state, batches[3])
+    np.testing.assert_allclose(after, free - RATE(3) * DECAY * table, atol=1e-6)
+    chex.assert_trees_all_close(kj.migrate(idle, FREE.init(table)), state, rtol=1e-6)
+
+
+def test_lazy_around_the_sweep_is_refused_and_its_remedy_works():
+    batches, table, clip = lookups(0, [4] * 3), normal(0, ROWS, 2), optax.clip_by_global_norm(1e3)
+    with pytest.raises(ValueError, match=r"decay_idle_rows.*optax.chain\(kj.lazy"):
+        train(kj.lazy(optax.chain(clip, IDLE)), linear_loss, table, batches, sparse=True)
+    chained, alone = (
+        train(tx, linear_loss, table, batches, sparse=True)[0]
+        for tx in (optax.chain(kj.lazy(clip), IDLE), IDLE)
+    )
+    np.testing.assert_allclose(chained, alone, atol=1e-6)
