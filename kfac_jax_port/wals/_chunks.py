@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _placement as placement
-from ._problem import TILE, Side
+from ._layout import TILE, Side
 
 T = TypeVar("T")
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}

@@ -49,22 +49,28 @@ def init(
     height that the devices divide. The other rows are the same as on one device.
     """
     rank = count("rank", rank, 1)
-    if len(shape) != 2:
-        raise ValueError(f"shape must be the matrix's (rows, columns); got {shape}.")
+    sizes = checked_sizes(shape)
     if isinstance(key, jax.core.Tracer):
         raise TypeError("key is traced, and init draws on the host. Call it outside jit.")
-    seeds = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).ravel().tolist()).spawn(2)
-    heights = (count("each size in shape", size, 1) for size in shape)
-    return Factors(
-        *(_random_table(seed, n, rank, dtype, sharding) for seed, n in zip(seeds, heights, strict=True))
-    )
+    return Factors(*(random_table(key, axis, size, rank, dtype, sharding) for axis, size in enumerate(sizes)))
 
 
-def _random_table(
-    seed: np.random.SeedSequence, height: int, rank: int, dtype: Any, sharding: NamedSharding | None
+def checked_sizes(shape: tuple[int, int]) -> tuple[int, ...]:
+    if len(shape) != 2:
+        raise ValueError(f"shape must be the matrix's (rows, columns); got {shape}.")
+    return tuple(count("each size in shape", size, 1) for size in shape)
+
+
+def padded_height(height: int, sharding: NamedSharding | None) -> int:
+    return height + -height % (1 if sharding is None else placement.row_shards(sharding))
+
+
+def random_table(
+    key: jax.Array, axis: int, height: int, rank: int, dtype: Any, sharding: NamedSharding | None
 ) -> Any:
-    """Drawn by NumPy: compiling JAX's generator takes as long as several sweeps."""
-    padded = height + -height % (1 if sharding is None else placement.row_shards(sharding))
+    """The table for one axis, drawn by NumPy: compiling JAX's generator takes as long as several sweeps."""
+    seed = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).ravel().tolist()).spawn(2)[axis]
+    padded = padded_height(height, sharding)
 
     def part(index: Any) -> np.ndarray:
         first, stop, _ = index[0].indices(padded)
@@ -92,26 +98,41 @@ def tables(factors: Factors, shape: tuple[int | None, int | None]) -> tuple[jax.
             f"The factors have format version {', '.join(map(str, found))}, and this release reads "
             f"{Version._fields[0]}. Open them with the release that saved them."
         )
-    rows, cols = jnp.asarray(factors.rows), jnp.asarray(factors.cols)
+    rows, cols = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in factors[:2])
     if rows.ndim != 2 or cols.ndim != 2 or rows.shape[1] != cols.shape[1] or rows.shape[1] < 1:
         raise ValueError(
             f"factors.rows has shape {rows.shape} and factors.cols {cols.shape}; "
             "both must be matrices of one width, the rank, of at least 1."
         )
     for name, table, size in ("rows", rows, shape[0]), ("cols", cols, shape[1]):
-        if not jnp.issubdtype(table.dtype, jnp.floating):
+        if table.dtype != np.float32 and not jnp.issubdtype(table.dtype, jnp.floating):
             raise TypeError(f"factors.{name} has dtype {table.dtype}; cast it to a floating type.")
         if size is not None and (len(table) < size or _known_true(overhangs(table, size))):
             raise ValueError(
                 f"factors.{name} has {len(table)} factors, and the matrix has {size} {name}. "
-                "Resize the matrix, or use the factors that belong to it."
+                "Resize the matrix, add factors with wals.grow, or use the factors that belong to it."
             )
     return rows, cols
 
 
+def is_finite(table: jax.Array) -> bool:
+    """By NumPy, so that nothing compiles."""
+    return all(np.isfinite(np.asarray(shard.data)).all() for shard in table.addressable_shards)
+
+
 def overhangs(table: jax.Array, size: int) -> jax.Array | bool:
     """Whether the table has anything but zeros past its first `size` rows."""
-    return len(table) > size and _nonzero_from(table, size)
+    if len(table) <= size:
+        return False
+    return bool(np.asarray(table)[size:].any()) if numpy_can_read(table) else _nonzero_from(table, size)
+
+
+def numpy_can_read(table: jax.Array) -> bool:
+    """Whether the table is a known float32 or float64 array on one CPU, which NumPy views without a copy."""
+    if isinstance(table, jax.core.Tracer) or table.dtype not in (np.float32, np.float64):
+        return False
+    devices: Any = table.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
 from .._checks import with_default_promotion
-from ._factors import Factors, init, tables
+from ._factors import Factors, init, is_finite, tables
 from ._inputs import count
 from ._loss import Loss, loss
 from ._problem import Problem, problem, sides
@@ -81,7 +80,7 @@ def fit(
             factors = _sweeps(factors, data, 1, cg_steps)
             callback(sweep, factors, loss(factors, data))
     # NaN anywhere spreads through the Gramian to every column.
-    if not all(np.isfinite(np.asarray(shard.data)).all() for shard in factors.cols.addressable_shards):
+    if not is_finite(factors.cols):
         raise FloatingPointError(
             f"The factors are not finite in {factors.cols.dtype}. Scale the values and weights down, "
             "raise regularization, or check start for NaN."

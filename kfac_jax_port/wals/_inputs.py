@@ -1,13 +1,13 @@
-"""Checks and conversions of what users pass in."""
+"""Checks and conversions of the numbers and ids that users pass in."""
 
+import math
 import numbers
+from collections.abc import Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
-from jax.experimental.sparse import BCOO
 
 
 def count(name: str, value: Any, least: int) -> int:
@@ -17,62 +17,66 @@ def count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def non_negative(name: str, value: Any, length: int | None = None) -> np.ndarray:
-    """A finite number that is not negative or, given `length`, a vector of them (a scalar is repeated)."""
+def non_negative(name: str, value: Any, length: int | None = None) -> Any:
+    """A finite float that is not negative or, given `length`, either that or a vector of them."""
+    if isinstance(value, (int, float)) and 0 <= value < math.inf:
+        return float(value)
     array = np.asarray(value, np.float64)
-    shape = () if length is None else (length,)
-    if array.shape not in ((), shape):
+    if array.shape not in ((), (length,)):
         wanted = "a scalar" if length is None else f"a scalar or a vector of length {length}"
         raise ValueError(f"{name} has shape {array.shape}; pass {wanted}.")
     bad = ~(np.isfinite(array) & (array >= 0))
     if bad.any():
         raise ValueError(f"{name} holds {array[bad][0]}; it must be finite and not negative.")
-    return np.broadcast_to(array, shape)
-
-
-def to_csr(name: str, matrix: Any) -> scipy.sparse.csr_array:
-    """A float64 copy with sorted columns, repeated entries added up and stored zeros kept."""
-    if not (isinstance(matrix, BCOO) or scipy.sparse.issparse(matrix)):
-        raise TypeError(
-            f"{name} must be a SciPy sparse matrix or a BCOO; got {type(matrix).__name__}. "
-            "scipy.sparse.csr_array(dense) stores the nonzero cells of a dense array."
-        )
-    if matrix.ndim != 2 or 0 in matrix.shape:
-        raise ValueError(f"{name} has shape {matrix.shape}; it needs two axes, neither of them empty.")
-    if jnp.issubdtype(matrix.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} has dtype {matrix.dtype}; its values must be real.")
-    coo = _from_bcoo(name, matrix) if isinstance(matrix, BCOO) else matrix.tocoo()
-    values = coo.data.astype(np.float64)  # before adding, since narrow integers would overflow
-    bad = np.flatnonzero(~np.isfinite(values))
-    if bad.size:
-        raise ValueError(
-            f"{name} holds {values[bad[0]]} at ({coo.row[bad[0]]}, {coo.col[bad[0]]}); values must not be "
-            "NaN or infinite. Leave a missing entry out of the matrix."
-        )
-    return scipy.sparse.csr_array((values, (coo.row, coo.col)), shape=coo.shape)
-
-
-def _from_bcoo(name: str, matrix: BCOO) -> scipy.sparse.coo_array:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (matrix.data, matrix.indices)):
-        raise TypeError(f"{name} is traced. Call wals.problem outside jit, and pass its result in.")
-    if matrix.n_sparse != 2:
-        matrix = matrix.update_layout(n_batch=0, n_dense=0)
-    indices, shape = np.asarray(matrix.indices, np.int64), np.array(matrix.shape)
-    stored = ((indices < shape) & (indices >= -shape)).all(axis=1)  # a BCOO pads with indices out of range
-    values = np.asarray(matrix.data, np.float64)
-    return scipy.sparse.coo_array((values[stored], tuple((indices[stored] % shape).T)), shape=matrix.shape)
+    return array if array.ndim else float(array)
 
 
 def batch_ids(name: str, ids: Any, size: int) -> jax.Array | None:
     """A minibatch's ids as int32, with -1 for padding. A traced id out of range counts as padding."""
-    if ids is None:
-        return None
-    if not isinstance(ids, jax.core.Tracer):
-        ids = np.asarray(ids)
+    return None if ids is None else jnp.asarray(_checked_ids(name, _as_array(ids), size), jnp.int32)
+
+
+def one_or_more_ids(ids: Any, size: int) -> tuple[Any, bool]:
+    """`ids` as a checked vector, and whether it was a scalar."""
+    ids = _as_array(ids)
+    if ids.ndim > 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
+        raise TypeError(
+            f"ids must be a vector of integers, or one integer; got {ids.dtype} of shape {ids.shape}."
+        )
+    if isinstance(ids, np.ndarray) and ids.ndim == 0 and not 0 <= ids < size:
+        raise ValueError(f"ids is {ids}, which is no row's id; they run from 0 to {size - 1}.")
+    return _checked_ids("ids", ids.reshape(-1), size).astype(np.int32), ids.ndim == 0
+
+
+def column_mask(name: str, columns: Any, size: int) -> Any:
+    """A boolean vector, from one or from ids. So filters of all lengths share compiled code."""
+    columns = _as_array(list(columns) if isinstance(columns, Set) else columns)
+    if columns.ndim > 1 or (columns.size and columns.dtype.kind not in "biu"):
+        raise TypeError(
+            f"{name} must be column ids or a boolean mask, the same for all rows; got {columns.dtype} of "
+            f"shape {columns.shape}. To leave out different columns for each row, store them in seen."
+        )
+    if columns.dtype == bool:
+        if columns.shape != (size,):
+            raise ValueError(
+                f"{name} is a mask of shape {columns.shape}; give it one value for each of {size} columns."
+            )
+        return columns
+    ids = _checked_ids(name, columns.reshape(-1), size).astype(np.int32)
+    if isinstance(ids, jax.core.Tracer):
+        return jnp.zeros(size, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
+    return np.bincount(ids[ids >= 0], minlength=size) > 0
+
+
+def _as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def _checked_ids(name: str, ids: Any, size: int) -> Any:
     if ids.ndim != 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise TypeError(f"{name} must be a vector of integers; got {ids.dtype} of shape {ids.shape}.")
     if isinstance(ids, np.ndarray) and (bad := ids[(ids < -1) | (ids >= size)]).size:
         raise ValueError(f"{name} holds {bad[0]}; ids run from 0 to {size - 1}, and -1 is padding.")
     if isinstance(ids, jax.core.Tracer) and ids.dtype.itemsize > 4:  # a cast would keep the low bits
         ids = jnp.where((ids >= 0) & (ids < size), ids.astype(jnp.int32), -1)
-    return jnp.asarray(ids, jnp.int32)
+    return ids

@@ -10,7 +10,8 @@ from .._checks import with_default_promotion
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, tables
 from ._inputs import batch_ids
-from ._problem import Problem, Side, sides
+from ._layout import Side
+from ._problem import Problem, sides
 from ._solvers import gramian
 
 

@@ -1,43 +1,28 @@
-"""A sparse matrix and its weights, laid out for sweeps over rows and over columns."""
+"""A sparse matrix with its weights and regularization."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from ._inputs import count, non_negative, to_csr
+from ._entries import Entries, to_entries
+from ._inputs import count, non_negative
+from ._layout import TILE, HostSide, Side, on_device
 
-TILE = 8  # each row's entries are padded to a multiple of this
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Side:
-    """The problem seen by rows, as CSR of tiles. The columns' side is that of the transposed problem."""
-
-    offsets: jax.Array  # [rows + 1], each row's first tile
-    owners: jax.Array  # [tiles], each tile's row; a chunk's worth of empty tiles follows the last row's
-    columns: jax.Array  # [tiles, TILE], -1 for padding
-    values: jax.Array  # [tiles, TILE]
-    weights: jax.Array  # [tiles, TILE], what a stored entry adds to the unobserved weight
-    ridge: jax.Array  # [rows], each row's λ
-    unobserved_weight: jax.Array
-    mean_weights: jax.Array  # [rows], over all of a row's cells
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
-    chunk_tiles: int = dataclasses.field(metadata={"static": True})
-    has_long_rows: bool = dataclasses.field(metadata={"static": True})  # longer than a chunk
+# Laying out a few rows takes far longer than projecting them. So a problem waits with that until a step
+# needs it, if it has at most this many rows or columns, and entries.
+FEW_LINES, _FEW_ENTRIES = 64, 2**16
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Problem:
     """A matrix with its weights and regularization, made by `problem`: a pytree of private layout."""
 
-    _by_row: Side
-    _by_col: Side
+    _by_row: Side | HostSide
+    _by_col: Side | HostSide
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,14 +33,28 @@ class Problem:
         return f"Problem(shape={self.shape})"
 
 
-def sides(problem: Problem) -> tuple[Side, Side]:
-    """The problem by rows and by columns."""
+def stored_sides(problem: Problem) -> tuple[Side | HostSide, Side | HostSide]:
+    """The problem by rows and by columns, whether or not they are laid out yet."""
     if not isinstance(problem, Problem):
         raise TypeError(
             f"problem must be a wals.Problem; got {type(problem).__name__}. "
             "Make one with wals.problem(matrix, ...), with the options that the factors are fitted with."
         )
     return problem._by_row, problem._by_col
+
+
+def sides(problem: Problem) -> tuple[Side, Side]:
+    """The problem by rows and by columns, laid out."""
+    by_row, by_col = stored_sides(problem)
+    return on_device(by_row), on_device(by_col)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Problem,
+    lambda problem: (list(zip(map(GetAttrKey, ("_by_row", "_by_col")), sides(problem), strict=True)), None),
+    lambda _, children: Problem(*children),
+    lambda problem: (sides(problem), None),
+)
 
 
 def problem(
@@ -85,76 +84,59 @@ def problem(
             (Rendle et al., "Revisiting the performance of iALS on item recommendation benchmarks").
         chunk_size: entries worked on at once, which bounds memory: by default 4,096 on a CPU, else 262,144.
     """
-    csr = to_csr("matrix", matrix)
-    if csr.nnz > 2**30:
-        raise ValueError(f"matrix has {csr.nnz} entries, and 32-bit offsets allow 2**30. Sample or split it.")
-    if chunk_size is None:
-        chunk_size = 2**12 if jax.default_backend() == "cpu" else 2**18
-    chunk_tiles = -(-count("chunk_size", chunk_size, 1) // TILE)
+    entries = to_entries("matrix", matrix)
+    rows, cols, values, (height, width) = entries
     unobserved = non_negative("unobserved_weight", unobserved_weight)
     ridge = non_negative("regularization", regularization)
     exponent = non_negative("frequency_exponent", frequency_exponent)
-    weights = np.repeat(non_negative("row_weights", row_weights, csr.shape[0]), np.diff(csr.indptr))
-    weights *= non_negative("col_weights", col_weights, csr.shape[1])[csr.indices]
+    of_rows = _of_lines("row_weights", row_weights, height, rows)
+    weights = np.empty(len(values))
+    weights[:] = of_rows * _of_lines("col_weights", col_weights, width, cols)
     if entry_weights is not None:
-        weights *= _aligned(to_csr("entry_weights", entry_weights), csr)
-    if csr.nnz and not (unobserved or weights.any()):
+        weights *= _aligned(to_entries("entry_weights", entry_weights), entries)
+    if len(values) and not (unobserved or weights.any()):
         raise ValueError("Every weight is 0, so nothing would be fitted. Raise unobserved_weight above 0.")
-    dtype = jax.dtypes.canonicalize_dtype(np.float64 if matrix.dtype == np.float64 else np.float32)
-
-    def side(positions: scipy.sparse.csr_array) -> Side:
-        height, width = map(int, positions.shape)
-        lengths = np.diff(positions.indptr)
-        tiles = -(-lengths // TILE)
-        offsets = np.concatenate([[0], np.cumsum(tiles)])
-        capacity = _rounded(int(offsets[-1])) + chunk_tiles
-        places = np.arange(csr.nnz) + np.repeat(offsets[:-1] * TILE - positions.indptr[:-1], lengths)
-
-        def tiled(entries: np.ndarray, padding: int, dtype: Any) -> np.ndarray:
-            array = np.full(capacity * TILE, padding, dtype)
-            array[places] = entries
-            return array.reshape(capacity, TILE)
-
-        owners = np.repeat(np.arange(height + 1, dtype=np.int32), np.diff(offsets, append=capacity))
-        stored = tiled(weights[positions.data], 0, dtype)
-        totals = unobserved * width + np.bincount(owners, np.einsum("tw->t", stored))[:height]
-        return Side(
-            offsets=jax.device_put(offsets.astype(np.int32)),
-            owners=jax.device_put(owners),
-            columns=jax.device_put(tiled(positions.indices, -1, np.int32)),
-            values=jax.device_put(tiled(csr.data[positions.data], 0, dtype)),
-            weights=jax.device_put(stored),
-            ridge=jax.device_put((ridge * totals**exponent).astype(dtype)),
-            unobserved_weight=jax.device_put(np.asarray(unobserved, dtype)),
-            mean_weights=jax.device_put((totals / width).astype(dtype)),
-            shape=(height, width),
-            chunk_tiles=chunk_tiles,
-            has_long_rows=bool(tiles.max() > chunk_tiles),
-        )
-
-    positions = scipy.sparse.csr_array((np.arange(csr.nnz), csr.indices, csr.indptr), csr.shape)
-    return Problem(side(positions), side(positions.T.tocsr()))
+    dtype = jax.dtypes.canonicalize_dtype(np.float64) if matrix.dtype == np.float64 else np.float32
+    options = unobserved, ridge, exponent, chunk_tiles(chunk_size), dtype
+    result = Problem(
+        HostSide(rows, cols, values, weights, (height, width), *options),
+        HostSide(cols, rows, values, weights, (width, height), *options),
+    )
+    waits = min(height, width) <= FEW_LINES and len(values) <= _FEW_ENTRIES
+    return result if waits else Problem(*sides(result))
 
 
-def _rounded(size: int) -> int:
-    """The next of a few sizes, so that matrices with about as many entries share compiled code."""
-    step = max(128, 2 ** (size.bit_length() - 4))
-    return (size // step + 1) * step
+def unweighted_side(entries: Entries) -> Side:
+    """The rows' side alone, for a step that reads only which cells are stored."""
+    rows, cols, values, shape = entries
+    zeros = np.zeros(len(values))
+    return on_device(HostSide(rows, cols, zeros, zeros, shape, 0.0, 0.0, 0.0, chunk_tiles(None), np.float32))
 
 
-def _aligned(weights: scipy.sparse.csr_array, matrix: scipy.sparse.csr_array) -> np.ndarray:
+def chunk_tiles(chunk_size: int | None) -> int:
+    """The tiles of a chunk of this many entries, or of the default number."""
+    if chunk_size is None:
+        return (2**12 if jax.default_backend() == "cpu" else 2**18) // TILE
+    return -(-count("chunk_size", chunk_size, 1) // TILE)
+
+
+def _of_lines(name: str, weights: ArrayLike, size: int, ids: np.ndarray) -> Any:
+    """The weights of these rows or columns, or the scalar that all have."""
+    checked = non_negative(name, weights, size)
+    return checked if isinstance(checked, float) else checked[ids]
+
+
+def _aligned(weights: Entries, matrix: Entries) -> np.ndarray:
     """The weight of each stored entry of `matrix`, in its order."""
     if weights.shape != matrix.shape:
         raise ValueError(f"entry_weights has shape {weights.shape}; give it the matrix's, {matrix.shape}.")
-    given, stored = (np.ravel_multi_index(m.tocoo().coords, m.shape) for m in (weights, matrix))
-    positions = np.searchsorted(stored, given)
-    stray = given[np.append(stored, -1)[positions] != given]
-    if stray.size:
-        row, col = divmod(stray[0], matrix.shape[1])
+    found, positions = matrix.find(weights.cells())
+    if not found.all():
+        stray = np.argmin(found)
         raise ValueError(
-            f"entry_weights has an entry at ({row}, {col}), where the matrix has none. "
-            "Remove it, or store a zero in the matrix to weigh that cell."
+            f"entry_weights has an entry at ({weights.rows[stray]}, {weights.cols[stray]}), where the matrix "
+            "has none. Remove it, or store a zero in the matrix to weigh that cell."
         )
-    aligned = np.zeros(matrix.nnz)
-    aligned[positions] = non_negative("entry_weights", weights.data, weights.nnz)
+    aligned = np.zeros(len(matrix.values))
+    aligned[positions] = non_negative("entry_weights", weights.values, len(positions))
     return aligned

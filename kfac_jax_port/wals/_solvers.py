@@ -14,7 +14,7 @@ from jax import lax
 from .._inversion import for_each_matrix, inverse_of
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
-from ._problem import TILE, Side
+from ._layout import TILE, Side
 
 Solver = Callable[[Chunk, jax.Array], jax.Array]  # from a chunk and its old factors to the new ones
 

@@ -1,0 +1,62 @@
+"""Room in the factors for new rows and columns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from .. import _placement as placement
+from .._checks import with_default_promotion
+from ._factors import Factors, checked_sizes, overhangs, padded_height, random_table, tables
+
+
+@with_default_promotion
+def grow(factors: Factors, shape: tuple[int, int], *, key: jax.Array | None = None) -> Factors:
+    """The factors for a larger matrix, whose new rows and columns come after the old ones.
+
+    Every old factor keeps its bits, and each table its dtype and sharding. Solve for the new factors alone
+    with `update_rows` and `update_cols`, or for all with `fit(..., start=grown)`.
+
+    Args:
+        factors: the model so far.
+        shape: the larger matrix's.
+        key: without it the new factors are zeros, which change no score. With it they are random, as from
+            `init`. New rows and columns that no chain of entries links to an old one need that, since no
+            sweep moves them from zero. The zeros that fill up a sharded table count as old factors.
+
+    Examples:
+        >>> from kfac_jax_port import wals
+        >>> grown = wals.grow(wals.Factors(jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]])), (2, 1))
+        >>> grown.rows.tolist(), grown.cols.tolist()
+        ([[1.0, 2.0], [0.0, 0.0]], [[3.0, 4.0]])
+    """
+    old, sizes = tables(factors, (None, None)), checked_sizes(shape)
+    if any(isinstance(x, jax.core.Tracer) for x in (*old, key)):
+        raise TypeError(
+            "The factors or the key are traced, and grow needs their values. Call it outside jit."
+        )
+    grown = []
+    for axis, (name, table, size) in enumerate(zip(("rows", "cols"), old, sizes, strict=True)):
+        if overhangs(table, size):
+            raise ValueError(
+                f"factors.{name} has {len(table)} factors, and shape {sizes} has {size} {name}. "
+                "Factors only grow: pass the shape of the whole matrix, old and new."
+            )
+        if size > len(table):
+            sharding = table.sharding if isinstance(table.sharding, NamedSharding) else None
+            fresh = (
+                None if key is None else random_table(key, axis, size, table.shape[1], table.dtype, sharding)
+            )
+            extend = jax.jit(_extended, static_argnums=0, out_shardings=sharding)
+            table = extend(padded_height(size, sharding), table, fresh)
+        grown.append(table)
+    return factors._replace(rows=grown[0], cols=grown[1])
+
+
+def _extended(height: int, table: jax.Array, fresh: Any) -> jax.Array:
+    def extend(table: jax.Array, fresh: Any) -> jax.Array:
+        padded = jnp.pad(table, ((0, height - len(table)), (0, 0)))
+        return padded if fresh is None else jnp.where(jnp.arange(height)[:, None] < len(table), padded, fresh)
+
+    return placement.auto_sharded(extend, table, fresh, specs=placement.spec_of(table))
