@@ -1,10 +1,11 @@
-"""WALS beside `implicit` on Gowalla, and at ten times the entries.
+"""WALS beside `implicit` on Gowalla: fitting, serving one user, and fitting ten times the entries.
 
 python -m benchmarks.wals --data FOLDER
 """
 
 import argparse
 import functools
+import importlib.util
 import os
 import sys
 import time
@@ -24,6 +25,7 @@ OPTIONS: dict[str, Any] = {
     "unobserved_weight": 1 / (ALPHA - 1),
     "regularization": REGULARIZATION / (ALPHA - 1),
 }
+Task = Callable[[int, Any], Any]
 
 
 def timed(function: Callable[[], Any]) -> tuple[float, float, Any]:
@@ -41,15 +43,6 @@ def objective(factors: wals.Factors, train: scipy.sparse.csr_matrix) -> float:
         predicted = cols[visited] @ row
         total += np.sum(ALPHA * (1 - predicted) ** 2 - predicted**2)
     return float(total)
-
-
-def recall(factors: wals.Factors, train: scipy.sparse.csr_matrix, test: scipy.sparse.csr_matrix) -> float:
-    """The share of a user's test visits among the 20 best unvisited places, averaged over users."""
-    best = np.asarray(wals.recommend(factors, train, k=min(20, train.shape[1]))[0])
-    held_out = np.split(test.indices, test.indptr[1:-1])
-    return float(
-        np.mean([np.isin(ids, top).mean() for ids, top in zip(held_out, best, strict=True) if len(ids)])
-    )
 
 
 def implicit_fit(train: scipy.sparse.csr_matrix, rank: int, sweeps: int) -> Callable[[], wals.Factors] | None:
@@ -72,7 +65,8 @@ def implicit_fit(train: scipy.sparse.csr_matrix, rank: int, sweeps: int) -> Call
     return fit
 
 
-def compare(train: Any, test: Any, rank: int, sweeps: int, repeats: int, exact: bool) -> None:
+def compare(train: Any, test: Any, rank: int, sweeps: int, repeats: int, exact: bool) -> wals.Factors:
+    """Prints the table of fits, and returns the factors of `wals.fit`."""
     fit = functools.partial(wals.fit, train, rank, sweeps=sweeps, **OPTIONS)
     fits: dict[str, Callable[[], wals.Factors]] = {"wals.fit": fit}
     if exact:
@@ -80,15 +74,81 @@ def compare(train: Any, test: Any, rank: int, sweeps: int, repeats: int, exact: 
     if rival := implicit_fit(train, rank, sweeps):
         fits["implicit"] = rival
     runs = [{name: timed(fit) for name, fit in fits.items()} for _ in range(1 + repeats)]  # interleaved
-    print("| | first call, s | later calls, s | their CPU s | objective | Recall@20 |")
-    print("|---|---|---|---|---|---|")
+    print("| | first call, s | later calls, s | their CPU s | objective | Recall@20 | NDCG@20 | MAP@20 |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in fits:
         wall, cpu, factors = min((run[name] for run in runs[1:]), key=lambda run: run[0])
+        metrics = wals.evaluate(factors, train, test, k=min(20, train.shape[1]))
         print(
             f"| {name} | {runs[0][name][0]:.2f} | {wall:.2f} | {cpu:.2f} "
-            f"| {objective(factors, train):,.0f} | {recall(factors, train, test):.4f} |",
+            f"| {objective(factors, train):,.0f} |" + "".join(f" {x:.4f} |" for x in metrics.values()),
             flush=True,
         )
+    return runs[0]["wals.fit"][2]
+
+
+def serving_tasks(factors: wals.Factors, train: Any) -> dict[str, tuple[Task, Task]]:
+    """Each task for a user and that user's row of `train`: by this library, and by `implicit`."""
+    from implicit.cpu.als import AlternatingLeastSquares
+
+    def rival(**options: Any) -> Any:
+        model = AlternatingLeastSquares(factors.cols.shape[1], regularization=REGULARIZATION, **options)
+        model.user_factors, model.item_factors = np.array(factors.rows), np.array(factors.cols)
+        return model
+
+    def fold_in(_: int, history: Any) -> np.ndarray:
+        return np.asarray(wals.project_rows(factors, wals.problem(history, **OPTIONS)))
+
+    def fold_in_and_recommend(_: int, history: Any) -> Any:
+        newcomer = wals.problem(history, **OPTIONS)
+        return wals.recommend(factors._replace(rows=wals.project_rows(factors, newcomer)), newcomer, 0, k=k)
+
+    # Without alpha it copies no matrix, and on one thread it wakes no other. The work is otherwise the same.
+    model, lean, k = rival(alpha=ALPHA), rival(num_threads=1), min(10, train.shape[1])
+    first = train[[0]]
+    np.testing.assert_allclose(fold_in(0, first)[0], model.recalculate_user(0, first), atol=1e-4)
+    return {
+        "fold in": (fold_in, model.recalculate_user),
+        "fold in, against `alpha=1, num_threads=1`": (fold_in, lean.recalculate_user),
+        "fold in and recommend": (
+            fold_in_and_recommend,
+            functools.partial(model.recommend, N=k, recalculate_user=True),
+        ),
+        "recommend": (
+            lambda user, _: wals.recommend(factors, train, user, k=k),
+            functools.partial(model.recommend, N=k),
+        ),
+        "similar places": (
+            lambda user, _: wals.similar(factors.cols, user % train.shape[1], k=k),
+            lambda user, _: model.similar_items(user % train.shape[1], N=k + 1),  # it counts the place itself
+        ),
+    }
+
+
+def serve(factors: wals.Factors, train: Any, repeats: int) -> None:
+    """Median times of single calls. The two libraries take turns, each with the same 50 users."""
+    import threadpoolctl
+
+    users = np.random.default_rng(0).integers(train.shape[0], size=(4 * repeats, 50))
+    turns = [[(int(user), train[[user]]) for user in turn] for turn in users]
+    lengths = np.diff(train.indptr)[users]
+    print(
+        f"\n{users.size} histories of {lengths.min()} to {lengths.max()} visits, "
+        f"{np.median(lengths):.0f} at the median"
+    )
+    print("\n| for one user | `wals`, µs | `implicit`, µs | ratio |\n|---|---|---|---|")
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        for name, pair in serving_tasks(factors, train).items():
+            seconds: tuple[list[float], list[float]] = [], []
+            for turn in turns:
+                for task, own in zip(pair, seconds, strict=True):
+                    for user, history in turn:
+                        start = time.perf_counter()
+                        result = task(user, history)
+                        np.asarray(result[0])  # waits for it
+                        own.append(time.perf_counter() - start)
+            ours, theirs = 1e6 * np.median(seconds, axis=1)
+            print(f"| {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f} |", flush=True)
 
 
 def tenfold(train: scipy.sparse.csr_matrix) -> list[scipy.sparse.csr_array]:
@@ -143,7 +203,9 @@ def main(argv: list[str] | None = None) -> None:
         f"Gowalla, {train.shape[0]:,} × {train.shape[1]:,}, rank {args.rank}, {args.sweeps} sweeps; "
         f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n"
     )
-    compare(train, test, args.rank, args.sweeps, args.repeats, args.exact)
+    factors = compare(train, test, args.rank, args.sweeps, args.repeats, args.exact)
+    if importlib.util.find_spec("implicit"):
+        serve(factors, train, args.repeats)
     scale(train, args.rank, args.repeats)
 
 

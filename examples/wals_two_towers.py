@@ -25,11 +25,15 @@ def as_matrix(items):
     return scipy.sparse.csr_array((np.ones(items.size), (users, items.ravel())), (len(items), ITEMS)).sign()
 
 
-factors = kj.wals.fit(as_matrix(train[:USERS]), RANK)
+seen = as_matrix(train[:USERS])
+factors = kj.wals.fit(seen, RANK)
+unseen = as_matrix(held_out[:USERS]) > seen  # a second click on an item cannot be recommended
+print(f"Recall@20 of the held-out clicks: {kj.wals.evaluate(factors, seen, unseen, k=20)['recall']:.2f}")
+print(f"Items like item 0: {kj.wals.similar(factors.cols, 0, k=5)[0].tolist()}")
 
 newcomer = kj.wals.problem(as_matrix(train[USERS:]))
 folded_in = factors._replace(rows=kj.wals.project_rows(factors, newcomer))
-best = kj.wals.recommend(folded_in, newcomer, k=5)[0].tolist()[0]
+best = kj.wals.recommend(folded_in, newcomer, 0, k=5)[0].tolist()
 true_ranks = np.argsort(np.argsort(-tastes[USERS])) + 1
 print(f"New items for the new user: {best}, whose true ranks among {ITEMS} are {true_ranks[best].tolist()}")
 

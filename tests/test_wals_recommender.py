@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.spatial.distance
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
+from implicit.cpu.als import AlternatingLeastSquares
+from implicit.evaluation import ranking_metrics_at_k
 from jax.sharding import AxisType
 
 from kfac_jax_port import wals
@@ -148,23 +151,19 @@ def test_the_metrics_of_a_case_worked_by_hand():
 @pytest.fixture(scope="module")
 def beside_implicit():
     """Both libraries' models with the same factors, and a split that holds out 0 to 14 entries of a user."""
-    als = pytest.importorskip("implicit.cpu.als")
-    threadpoolctl = pytest.importorskip("threadpoolctl")
     rng = np.random.default_rng(0)
     factors = wals.Factors(*(rng.normal(size=(n, 5)).astype(np.float32) for n in (120, 50)))
     liking = np.argsort(np.argsort(-factors.rows @ factors.cols.T + 2 * rng.normal(size=(120, 50))))
     train = rng.random(liking.shape) < 0.2
     test = ~train & (liking < np.arange(120)[:, None] % 15)
     with threadpoolctl.threadpool_limits(1, "blas"):
-        rival = als.AlternatingLeastSquares(5, regularization=3, alpha=10, num_threads=1)
+        rival = AlternatingLeastSquares(5, regularization=3, alpha=10, num_threads=1)
     rival.user_factors, rival.item_factors = factors[:2]
     return factors, rival, *(scipy.sparse.csr_matrix(x, dtype=np.float32) for x in (train, test))
 
 
 @pytest.mark.parametrize("k", [1, 5, 20])
 def test_the_metrics_are_those_of_implicit(beside_implicit, k):
-    from implicit.evaluation import ranking_metrics_at_k
-
     factors, rival, train, test = beside_implicit
     ours = wals.evaluate(factors, train, test, k=k)
     theirs = ranking_metrics_at_k(rival, train, test, k, show_progress=False)
