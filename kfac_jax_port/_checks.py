@@ -53,9 +53,9 @@ def check_whole(name: str, value: Any) -> None:
         )
 
 
-def check_loss_fn(loss_fn: Any) -> None:
+def check_loss_fn(loss_fn: Any, first: str = "params") -> None:
     if not callable(loss_fn):
-        raise TypeError(f"`loss_fn` is {loss_fn!r}. Pass the function `loss_fn(params, batch)`.")
+        raise TypeError(f"`loss_fn` is {loss_fn!r}. Pass the function `loss_fn({first}, batch)`.")
     try:
         signature = inspect.signature(loss_fn, follow_wrapped=False)  # a wrapper may supply arguments
     except (TypeError, ValueError):  # some callables have none
@@ -64,7 +64,7 @@ def check_loss_fn(loss_fn: Any) -> None:
         signature.bind("params", "batch")
     except TypeError as error:
         raise TypeError(
-            f"`loss_fn` takes {signature}, but K-FAC calls `loss_fn(params, batch)`: {error}. "
+            f"`loss_fn` takes {signature}, but K-FAC calls `loss_fn({first}, batch)`: {error}. "
             "Put its other inputs, such as labels and dropout keys, into the batch, which is any pytree."
         ) from None
 

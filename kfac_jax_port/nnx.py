@@ -1,18 +1,149 @@
-"""For Flax NNX: an embedding bag layer. The stock `nnx.Optimizer` needs no adapter."""
+"""For Flax NNX: an optimizer for `loss_fn(model, batch)`, and an embedding bag layer."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from kfac_jax_port import _bag
+from kfac_jax_port._checks import check_loss_fn as _check_loss_fn
+from kfac_jax_port._optimizer.transforms import kfac as _kfac
+from kfac_jax_port._tracing.gradient import sparse_value_and_grad as _sparse_value_and_grad
 
 try:
     from flax import nnx
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("kfac_jax_port.nnx needs Flax. Install it with `pip install flax`.") from error
 
-__all__ = ["EmbedBag"]
+__all__ = ["EmbedBag", "Optimizer"]
+
+_MISSING: Any = object()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    """K-FAC's batch: all that the loss takes besides the model's weights."""
+
+    graph: Any = dataclasses.field(metadata={"static": True})  # it differs between `train()` and `eval()`
+    counts: nnx.State  # of the random streams
+    rest: nnx.State
+    batch: Any
+
+
+def _split(model: nnx.Module, wrt: Any, batch: Any) -> tuple[nnx.State, _Inputs]:
+    """Frozen weights stay with the trained ones, or a product of the two would pass for a layer on data."""
+    graph, *states = nnx.split(model, nnx.Any(wrt, nnx.Param, nnx.BatchStat), nnx.RngCount, ...)
+    weights, counts, rest = nnx.as_pure(states)
+    return weights, _Inputs(graph, counts, rest, batch)
+
+
+def _counts(model: nnx.Module) -> dict[str, jax.Array]:
+    """Copies, since an array that both the model and the optimizer hold could not be donated."""
+    counts = nnx.to_flat_state(nnx.as_pure(nnx.state(model, nnx.RngCount)))
+    return {"/".join(map(str, path)): jnp.copy(count) for path, count in counts}
+
+
+class Optimizer(nnx.Optimizer):
+    """An `nnx.Optimizer` that runs `kfac` on `loss_fn(model, batch)`.
+
+    K-FAC's own forward pass runs on a copy of the model, so it advances no random stream and no batch
+    statistic. It draws what the model first drew after the last update, which is what the gradient's pass
+    drew: the same dropout masks, and the same sampled ids.
+
+    Args:
+        model: The module to train.
+        learning_rate: As for `kfac`.
+        loss_fn: `loss_fn(model, batch)`, a scalar; with `has_aux=True`, `(loss, aux)`.
+        example_batch: A batch, or its shapes. Later batches may have other sizes.
+        wrt: A filter for the variables to train, such as `nnx.LoRAParam`. The others are frozen.
+        **options: Those of `kfac`, but `example_params`.
+
+    Examples:
+        >>> model, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jnp.eye(2)
+        >>> loss_fn = lambda model, x: losses.l2_loss(model(x)).mean()
+        >>> optimizer, before = Optimizer(model, 0.03, loss_fn, x), loss_fn(model, x)
+        >>> _ = optimizer.update(model, nnx.grad(loss_fn)(model, x), batch=x)
+        >>> bool(loss_fn(model, x) < before)
+        True
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        learning_rate: optax.ScalarOrSchedule,
+        loss_fn: Callable[..., Any],
+        example_batch: Any,
+        *,
+        wrt: Any = nnx.Param,
+        **options: Any,
+    ) -> None:
+        if isinstance(learning_rate, optax.GradientTransformation):
+            raise TypeError(
+                "`learning_rate` is an optax transformation. Pass the rate or its schedule; for a chain of "
+                "your own, use the stock `nnx.Optimizer`."
+            )
+        _check_loss_fn(loss_fn, first="model")
+        if not jax.tree.leaves(nnx.state(model, wrt)):
+            raise ValueError(f"`wrt` is {wrt!r}, which selects nothing of the model. Pass another filter.")
+
+        def on_a_copy(weights: nnx.State, inputs: _Inputs) -> Any:
+            return loss_fn(nnx.merge(inputs.graph, weights, inputs.counts, inputs.rest), inputs.batch)
+
+        weights, inputs = jax.eval_shape(lambda split: split, _split(model, wrt, None))
+        example = dataclasses.replace(inputs, batch=example_batch)
+        super().__init__(
+            model, _kfac(learning_rate, on_a_copy, example, example_params=weights, **options), wrt=wrt
+        )
+        self._loss_fn = nnx.static(loss_fn)
+        self._has_aux, self._axis_name = options.get("has_aux", False), options.get("axis_name")
+        self.rng_counts = nnx.data({name: nnx.OptState(x) for name, x in _counts(model).items()})
+
+    def update(self, model: nnx.Module, grads: Any, /, *, batch: Any = _MISSING) -> optax.Updates:  # type: ignore[override]
+        """Takes one step in place, and returns the updates.
+
+        Args:
+            model: The module.
+            grads: From `nnx.grad` or from `sparse_value_and_grad`.
+            batch: The one that the gradients are of.
+        """
+        if batch is _MISSING:
+            raise ValueError(
+                "K-FAC needs the batch to measure curvature, and `batch=` was not given. Call "
+                "`optimizer.update(model, grads, batch=batch)`."
+            )
+        weights, inputs = _split(model, self.wrt, batch)
+
+        def rewound(path: tuple[Any, ...], count: jax.Array) -> jax.Array:
+            return self.rng_counts.get("/".join(map(str, path)), count)[...]
+
+        inputs = dataclasses.replace(inputs, counts=nnx.map_state(rewound, inputs.counts))
+        updates = super().update(model, grads, batch=inputs, all_params=weights)
+        for name, count in _counts(model).items():
+            if name in self.rng_counts:
+                self.rng_counts[name].set_value(count)
+        return updates
+
+    def sparse_value_and_grad(self, model: nnx.Module, batch: Any) -> tuple[Any, nnx.State]:
+        """Like `nnx.value_and_grad` of the loss, but a table that is only looked up gets a `RowSparse`.
+
+        As there, the model's random streams and batch statistics advance. The gradients are those of `wrt`.
+        """
+        graph, trained, others = nnx.graphdef(model), *nnx.state(model, self.wrt, ...)
+
+        def loss_and_state(trained: nnx.State, others: nnx.State, batch: Any) -> tuple[Any, Any]:
+            copy = nnx.merge(graph, trained, others, copy=True)
+            result = self._loss_fn(copy, batch)
+            loss, aux = result if self._has_aux else (result, None)
+            return loss, (aux, nnx.state(copy, nnx.Not(nnx.Any(self.wrt, nnx.Param))))
+
+        differentiated = _sparse_value_and_grad(loss_and_state, has_aux=True, axis_name=self._axis_name)
+        (loss, (aux, changed)), grads = differentiated(trained, others, batch)
+        nnx.update(model, changed)
+        return (loss, aux) if self._has_aux else loss, grads
 
 
 class EmbedBag(nnx.Module):

@@ -20,6 +20,7 @@ BATCHES = recommender_batches(14)
 MODES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 OPTIMIZERS = {
     "kfac": lambda loss_fn, **options: kj.kfac(0.03, loss_fn, BATCHES[0], weight_decay=0.01, **options),
+    "idle rows": lambda loss_fn: kj.kfac(0.03, loss_fn, BATCHES[0], weight_decay=1.0, decay_idle_rows=True),
     "lazy adam": lambda _: kj.lazy(optax.adam(0.01)),
 }
 
@@ -51,8 +52,8 @@ def loss_fn(p, batch, losses=kj.losses):
 
 
 @functools.cache
-def on_one_device(name="kfac", loss=loss_fn, **options):
-    return train(OPTIMIZERS[name](loss, **options), loss, parameters(), BATCHES, sparse=True)[0]
+def on_one_device(name="kfac", loss=loss_fn, sparse=True, **options):
+    return train(OPTIMIZERS[name](loss, **options), loss, parameters(), BATCHES, sparse)[0]
 
 
 def placed(params, mesh, spec, **kind):
@@ -71,11 +72,13 @@ def placed(params, mesh, spec, **kind):
         ("kfac", P(), True),
         ("kfac", P("x"), True),
         ("kfac", P("x"), False),
+        ("idle rows", P("x"), True),
+        ("idle rows", P("x"), False),
         ("lazy adam", P("x"), True),
     ],
 )
 def test_four_devices_give_the_update_of_one(mode, name, spec, sparse):
-    mesh, expected = make_mesh(mode), on_one_device(name)
+    mesh, expected = make_mesh(mode), on_one_device(name, sparse=sparse or name != "idle rows")
     with jax.set_mesh(mesh):
         tx, params = OPTIMIZERS[name](loss_fn), placed(parameters(), mesh, spec)
         step, state = make_step(tx, loss_fn, sparse, donate_argnums=(0, 1)), tx.init(params)
@@ -160,7 +163,9 @@ def test_shard_map_without_the_axis_name_is_refused():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("name", "jitted"), [("kfac", False), ("kfac", True), ("lazy adam", False)])
+@pytest.mark.parametrize(
+    ("name", "jitted"), [("kfac", False), ("kfac", True), ("idle rows", True), ("lazy adam", False)]
+)
 def test_the_state_of_a_sharded_table_is_sharded_alike(mode, name, jitted):
     tx, mesh = OPTIMIZERS[name](loss_fn), make_mesh(mode)
     with jax.set_mesh(mesh):
@@ -172,7 +177,9 @@ def test_the_state_of_a_sharded_table_is_sharded_alike(mode, name, jitted):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("name", "spec"), [("kfac", P("x")), ("kfac", P()), ("lazy adam", P("x"))])
+@pytest.mark.parametrize(
+    ("name", "spec"), [("kfac", P("x")), ("kfac", P()), ("idle rows", P("x")), ("lazy adam", P("x"))]
+)
 def test_no_table_is_copied_and_traffic_does_not_grow_with_the_vocabulary(mode, name, spec):
     mesh, traffic = make_mesh(mode), []
     for rows in (40_000, 400_000):

@@ -35,7 +35,7 @@ MAY_IMPORT = {
     "_curvature": SHARED | {"_rows", "_factors", "_eigen", "_tracing", "_blocks", "_rules"},
     "_optimizer": SHARED | {"_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
     "linen": {"_bag", "_extra_args"},
-    "nnx": {"_bag"},
+    "nnx": {"_bag", "_checks", "_tracing", "_optimizer"},
 }
 
 
@@ -92,7 +92,7 @@ def signature(function):
         return parameter.replace(annotation=parameter.empty, default=default if simple else ...)
 
     parameters = list(inspect.signature(function).parameters.values())
-    if function is kj.nnx.EmbedBag:  # its metaclass hides them
+    if function in (kj.nnx.EmbedBag, kj.nnx.Optimizer):  # their metaclass hides them
         parameters = list(inspect.signature(function.__init__).parameters.values())[1:]
     return str(inspect.Signature([plain(p) for p in parameters if p.name not in ("parent", "name")]))
 

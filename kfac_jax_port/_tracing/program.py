@@ -154,7 +154,11 @@ def trace(
     aux: list[Split] = []
 
     def flat(values: list[Any], arrays: list[Any]) -> list[Any]:
-        result = loss_fn(replace(params, dict(zip(leaves, values, strict=True))), data.join(arrays))
+        try:
+            result = loss_fn(replace(params, dict(zip(leaves, values, strict=True))), data.join(arrays))
+        except (TypeError, AttributeError) as error:
+            _explain_nnx_state(params, error)
+            raise
         loss, extra = _check_result(result, has_aux)
         aux.append(Split.of(extra))
         return [loss, *aux[0].arrays]
@@ -168,6 +172,16 @@ def trace(
     trainable = {n: v for n, v in zip(leaves, body.inputs, strict=False) if "params" in v.origins}
     arguments = dict(zip(body.inputs, [*leaves.values(), *data.arrays], strict=True))
     return Program(body, trainable, arguments, dataclasses.replace(aux[0], arrays=[]), axis_name)
+
+
+def _explain_nnx_state(params: PyTree, error: Exception) -> None:
+    """NNX's users write their loss for the module, and its optimizer hands on the module's state."""
+    if type(params).__module__.startswith("flax.nnx") and type(params).__name__ in str(error):
+        raise TypeError(
+            f"`loss_fn` was given the model's `nnx.State`, and failed on it: {error}. For a loss that takes "
+            "the module, use `kj.nnx.Optimizer(model, learning_rate, loss_fn, example_batch)`. Or else "
+            "rebuild the module inside the loss, with `nnx.merge`."
+        ) from error
 
 
 def _on_device(leaf: Any) -> Any:

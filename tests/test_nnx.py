@@ -1,0 +1,236 @@
+"""`kj.nnx.Optimizer`, against `kfac` on a loss that is written for the parameters."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax import NamedSharding, P
+from jax.sharding import AxisType
+
+import kfac_jax_port as kj
+from tests.support import cross_entropy, normal, recommender_batches
+
+BATCHES = recommender_batches(6)
+
+
+class Ranker(nnx.Module):
+    """It draws a dropout mask and a few negative items on every call."""
+
+    def __init__(self, rows=40, seed=0):
+        self.rngs = rngs = nnx.Rngs(seed)
+        self.items = nnx.Embed(rows, 4, rngs=rngs)
+        self.hidden = nnx.LoRALinear(4, 8, lora_rank=2, use_bias=False, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(8, momentum=0.5, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+        self.head = nnx.Linear(8, 4, rngs=rngs)
+
+    def __call__(self, ids):
+        query = self.head(self.dropout(nnx.tanh(self.norm(self.hidden(self.items(ids[:, 0]))))))
+        negatives = jax.random.randint(self.rngs(), (len(ids), 2), 0, 40)
+        return jnp.einsum("nd,ncd->nc", query, self.items(jnp.concatenate([ids[:, 1:], negatives], axis=1)))
+
+
+def loss_fn(model, batch):
+    return cross_entropy(model(batch["ids"]), 0 * batch["labels"]).mean()
+
+
+def dense_step(model, optimizer, batch):
+    optimizer.update(model, nnx.grad(loss_fn)(model, batch), batch=batch)
+
+
+def sparse_step(model, optimizer, batch):
+    _, grads = optimizer.sparse_value_and_grad(model, batch)
+    optimizer.update(model, grads, batch=batch)
+
+
+def arrays(*nodes):
+    def plain(x):
+        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+    return jax.tree.map(plain, [nnx.to_pure_dict(nnx.state(node)) for node in nodes])
+
+
+def by_hand(model, batches, wrt=nnx.Param, **options):
+    """The functional way, in which the one pass that counts returns the model's new state."""
+    graph, params, rest = nnx.split(model, wrt, ...)
+
+    def pure_loss(params, batch):
+        copy = nnx.merge(graph, params, batch["rest"], copy=True)
+        return loss_fn(copy, batch), nnx.state(copy, nnx.Not(wrt))
+
+    tx = kj.kfac(0.03, pure_loss, batches[0] | {"rest": rest}, has_aux=True, **options)
+
+    @jax.jit
+    def step(params, rest, state, batch):
+        grads, new_rest = jax.grad(pure_loss, has_aux=True)(params, batch | {"rest": rest})
+        updates, state = tx.update(grads, state, params, batch=batch | {"rest": rest})
+        return optax.apply_updates(params, updates), new_rest, state
+
+    state = tx.init(params)
+    for batch in batches:
+        params, rest, state = step(params, rest, state, batch)
+    return nnx.merge(graph, params, rest)
+
+
+@pytest.mark.parametrize(
+    ("step", "wrt"),
+    [
+        (nnx.jit(dense_step), nnx.Param),
+        (nnx.jit(sparse_step, donate_argnums=(0, 1)), nnx.Param),
+        (dense_step, nnx.Param),
+        (nnx.jit(dense_step), nnx.LoRAParam),
+        (nnx.jit(sparse_step), nnx.All(nnx.Param, nnx.Not(nnx.PathContains("items")))),
+    ],
+    ids=["dense", "row-sparse and donated", "outside jit", "LoRA", "a frozen table"],
+)
+def test_weights_random_streams_and_batch_statistics_end_as_in_the_functional_way(step, wrt):
+    model = Ranker()
+    optimizer = kj.nnx.Optimizer(model, 0.03, loss_fn, BATCHES[0], wrt=wrt, weight_decay=0.1)
+    for batch in BATCHES:
+        step(model, optimizer, batch)
+    assert isinstance(optimizer, nnx.Optimizer) and optimizer.step[...] == len(BATCHES)
+    chex.assert_trees_all_close(
+        arrays(model), arrays(by_hand(Ranker(), BATCHES, wrt, weight_decay=0.1)), atol=1e-4
+    )
+    frozen = nnx.All(nnx.Param, nnx.Not(wrt))
+    chex.assert_trees_all_equal(nnx.state(model, frozen), nnx.state(Ranker(), frozen))
+
+
+def test_an_update_changes_the_trained_weights_alone_and_follows_eval_mode():
+    model = Ranker()
+    optimizer = kj.nnx.Optimizer(model, 0.03, loss_fn, BATCHES[0])
+    model.eval()
+    grads = nnx.grad(loss_fn)(model, BATCHES[0])
+    before = arrays(nnx.state(model, nnx.Not(nnx.Param)))
+    nnx.jit(lambda model, optimizer: optimizer.update(model, grads, batch=BATCHES[0]))(model, optimizer)
+    chex.assert_trees_all_equal(arrays(nnx.state(model, nnx.Not(nnx.Param))), before)
+    fresh = Ranker()
+    fresh.eval()
+    chex.assert_trees_all_close(arrays(model), arrays(by_hand(fresh, BATCHES[:1])), atol=1e-4)
+
+
+def test_the_options_and_the_aux_arrive_and_a_step_compiles_once():
+    traces = []
+
+    def with_aux(model, batch):
+        return loss_fn(model, batch), {"size": len(batch["ids"])}
+
+    @nnx.jit
+    def step(model, optimizer, batch):
+        traces.append(1)
+        (_, aux), grads = optimizer.sparse_value_and_grad(model, batch)
+        optimizer.update(model, grads, batch=batch)
+        return aux
+
+    model, options = Ranker(400), {"has_aux": True, "weight_decay": 1.0, "decay_idle_rows": True}
+    options |= {"mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p), "blocks": {"head/kernel": "none"}}
+    optimizer = kj.nnx.Optimizer(model, 0.03, with_aux, jax.eval_shape(lambda: BATCHES[0]), **options)
+    assert [step(model, optimizer, batch)["size"] for batch in BATCHES] == [16] * 6 and len(traces) == 1
+    left = model.items.embedding[...] / Ranker(400).items.embedding[...]
+    np.testing.assert_allclose(left[6 * 64 - 1], 0.97**6, rtol=1e-5)  # 64 lookups a step
+    assert "head/kernel" not in kj.diagnostics(optimizer)["condition_number"]
+    assert kj.diagnostics(optimizer, every_step=True)["step_size"]["items/embedding"] > 0
+
+
+def test_a_row_sparse_step_makes_no_temporary_as_long_as_the_table():
+    def build():
+        model = Ranker(1_000_000)
+        return model, kj.nnx.Optimizer(model, 0.03, loss_fn, BATCHES[0])
+
+    step = nnx.jit(sparse_step, donate_argnums=(0, 1))
+    memory = step.lower(*nnx.eval_shape(build), BATCHES[0]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 500_000
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
+
+
+def test_a_run_resumes_from_orbax_bit_for_bit(tmp_path):
+    def build(seed):
+        model = Ranker(seed=seed)
+        return model, kj.nnx.Optimizer(
+            model, 0.03, loss_fn, BATCHES[0], weight_decay=0.1, decay_idle_rows=True
+        )
+
+    step, run = nnx.jit(sparse_step), build(0)
+    for batch in BATCHES[:4]:
+        step(*run, batch)
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: build(1)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", nnx.state(run))
+        checkpointer.wait_until_finished()
+        resumed = nnx.merge(graph, checkpointer.restore(tmp_path / "run", shapes))
+    for own in (run, resumed):
+        step(*own, BATCHES[4])  # a refresh, which draws again
+    chex.assert_trees_all_equal(arrays(*resumed), arrays(*run))
+
+
+class Sharded(nnx.Module):
+    def __init__(self, axis=None):
+        rngs, table = nnx.Rngs(0), normal(0, 40, 4)
+        self.table = nnx.Param(jax.device_put(table, P(axis)) if axis else table)
+        init = nnx.initializers.lecun_normal()
+        self.hidden = nnx.Linear(
+            4, 8, kernel_init=nnx.with_partitioning(init, (None, axis)) if axis else init, rngs=rngs
+        )
+        self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, ids):
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        rows = self.table[...].at[ids[:, 0]].get(out_sharding=P("data") if explicit else None)
+        hidden = self.dropout(self.norm(nnx.tanh(self.hidden(rows))))
+        return jax.sharding.reshard(hidden, P("data")) if explicit else hidden
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_sharded_model_trains_as_on_one_device_and_its_state_is_sharded_alike(mode):
+    def squares(model, batch):
+        return kj.losses.l2_loss(jnp.exp(model(batch["ids"]) / 3)).mean()
+
+    def trained(model, batches):
+        optimizer, step = kj.nnx.Optimizer(model, 0.03, squares, BATCHES[0]), nnx.jit(sparse_step)
+        for batch in batches:
+            step(model, optimizer, batch)
+        return model, optimizer
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(mode, mode), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        model, optimizer = trained(Sharded("model"), jax.device_put(BATCHES, P("data")))
+    momentum = optimizer.opt_state.velocity["hidden"]["kernel"].get_value()
+    assert momentum.sharding.is_equivalent_to(NamedSharding(mesh, P(None, "model")), 2)
+    assert model.table.get_value().sharding.is_equivalent_to(NamedSharding(mesh, P("model")), 2)
+    found, expected = (
+        jax.device_get(nnx.state(own, nnx.Param)) for own in (model, trained(Sharded(), BATCHES)[0])
+    )
+    chex.assert_trees_all_close(*map(jax.tree.leaves, (found, expected)), atol=1e-4)
+
+
+def test_describe_takes_the_model_and_its_loss_as_they_are():
+    report = kj.describe(loss_fn, Ranker(), BATCHES[0])
+    assert report["items/embedding"].gradient == "row-sparse" and report["norm/scale"].layer == "scale"
+    assert report["hidden/lora/lora_a"].block == "kronecker: full 4 ⊗ full 2"
+
+
+def stock(loss_fn):
+    return nnx.Optimizer(Ranker(), kj.kfac(0.03, loss_fn, BATCHES[0]), wrt=nnx.Param)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: stock(loss_fn), r"kj.nnx.Optimizer\(model"),
+        (lambda: stock(lambda model, batch: model.score(batch)), r"kj.nnx.Optimizer\(model"),
+        (lambda: stock(lambda model, batch: model.head(batch["ids"]).sum()), r"kj.nnx.Optimizer\(model"),
+        (lambda: kj.nnx.Optimizer(Ranker(), optax.adam(0.1), loss_fn, BATCHES[0]), "stock `nnx.Optimizer`"),
+        (
+            lambda: kj.nnx.Optimizer(Ranker(), 0.1, lambda model, x, y: 0.0, BATCHES[0]),
+            r"loss_fn\(model, batch",
+        ),
+        (lambda: kj.nnx.Optimizer(Ranker(), 0.1, loss_fn, BATCHES[0], wrt=nnx.Cache), "selects nothing"),
+        (lambda: kj.nnx.Optimizer(Ranker(), 0.1, loss_fn, BATCHES[0]).update(Ranker(), {}), "batch=batch"),
+    ],
+)
+def test_a_mistake_gets_its_remedy(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
