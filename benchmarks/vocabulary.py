@@ -14,6 +14,8 @@ from benchmarks.timing import Training, by_turns
 
 WIDTH, BATCH, STEPS = 64, 4096, 96  # the steps of a turn hold whole periods of K-FAC's refreshes
 
+IDLE = "K-FAC, `decay_idle_rows`"
+
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
     logits = params["table"][batch["ids"]] @ params["head"]
@@ -29,6 +31,7 @@ def training(name: str, rows: int) -> Training:
     table = jnp.tile(0.1 * jax.random.normal(jax.random.key(0), (10_000, WIDTH)), (rows // 10_000, 1))
     tx = {
         "K-FAC": kj.kfac(0.003, loss_fn, batches[0]),
+        IDLE: kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0, decay_idle_rows=True),
         "Adam": optax.adam(1e-3),
         "lazy(adam)": kj.lazy(optax.adam(1e-3)),
         "lazy(sgd)": kj.lazy(optax.sgd(0.1)),
@@ -43,7 +46,7 @@ def main() -> None:
     parser.add_argument("--largest", type=int, default=7, help="the power of ten; 7 needs 14 GB of memory")
     sizes = [10**power for power in range(4, parser.parse_args().largest + 1)]
     lines = []
-    for name in ("K-FAC", "lazy(sgd)", "lazy(adam)", "Adam"):  # one at a time, as all would not fit in memory
+    for name in ("K-FAC", IDLE, "lazy(sgd)", "lazy(adam)", "Adam"):  # one at a time, to fit in memory
         print(f"Timing {name}", flush=True)
         runs = {rows: training(name, rows) for rows in sizes}
         seconds = by_turns(runs, rounds=3 if name == "Adam" else 9)

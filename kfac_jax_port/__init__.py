@@ -6,7 +6,8 @@ import typing as _typing
 from kfac_jax_port import losses, sparse, wals
 from kfac_jax_port._bag import embedding_bag
 from kfac_jax_port._curvature.describe import Description, describe
-from kfac_jax_port._curvature.fisher import Fisher, fisher
+from kfac_jax_port._curvature.fisher import fisher
+from kfac_jax_port._curvature.operator import Fisher
 from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.formats import migrate
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac

@@ -1,6 +1,7 @@
 """Names for the leaves of a parameter tree, and a split of any tree into arrays and the rest."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -64,14 +65,12 @@ def for_params(option: Any, params: PyTree) -> PyTree:
 def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Iterable[str] = ()) -> Leaves:
     """The leaf of `tree` at or above each parameter. A key may be a whole path, and the longest decides."""
     leaves = {"/".join(parts): leaf for parts, leaf in parts_and_leaves(tree)}
-    found: Leaves = {}
-    for path in sorted(leaves, key=len):
-        matches = [name for name in names if not path or f"{name}/".startswith(f"{path}/")]
-        if not matches:
-            raise ValueError(
-                f"`{option}` names {path!r}, but no parameter has that path. The paths are {list(names)}."
-            )
-        found |= dict.fromkeys(matches, leaves[path])
+    above = {name: ["", *itertools.accumulate(name.split("/"), "{}/{}".format)] for name in names}
+    if unknown := sorted(leaves.keys() - {path for paths in above.values() for path in paths} - {""}):
+        raise ValueError(
+            f"`{option}` names {unknown[0]!r}, but no parameter has that path. The paths are {list(names)}."
+        )
+    found = {name: leaves[path] for name, paths in above.items() for path in paths if path in leaves}
     if missing := [name for name in required if name not in found]:
         raise ValueError(
             f"`{option}` has nothing for {missing[:5]}. Give a tree like the parameters, or a prefix of it."
@@ -124,7 +123,7 @@ def working_dtype(*dtypes: Any) -> np.dtype:
 class Split:
     """A tree that can cross `jit` although it holds strings, flags or functions."""
 
-    arrays: list[Any]
+    arrays: Sequence[Any]
     others: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
 

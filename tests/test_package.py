@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import kfac_jax_port as kj
-from kfac_jax_port._curvature.describe import Description, Row
-from kfac_jax_port._curvature.fisher import Fisher
+from kfac_jax_port._curvature.describe import Row
 
 PACKAGE = Path(kj.__file__).parent
 SHARED = {"_trees", "_placement", "_checks"}
@@ -110,11 +109,10 @@ def surface():
     for module in (kj, kj.losses, kj.sparse, kj.wals, kj.linen, kj.nnx):
         for name in sorted(module.__all__):
             value, full = getattr(module, name), f"{module.__name__}.{name}".replace("kfac_jax_port", "kj")
-            yield full if inspect.ismodule(value) else full + signature(value)
+            made_by_us = value in (kj.Fisher, kj.Description)  # so their constructors are private
+            yield full if inspect.ismodule(value) or made_by_us else full + signature(value)
             if inspect.isclass(value):
                 yield from members(full, value)
-    yield from members("kj.fisher()", Fisher)
-    yield from members("kj.describe()", Description)
     yield from (f"kj.describe()[path].{field}" for field in Row._fields)
 
 

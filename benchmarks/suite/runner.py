@@ -60,9 +60,9 @@ class Runner:
     def _build(self, numbers: jax.Array) -> Any:
         task, setting, steps = self.task, optimizers.Setting(*numbers[:-1]), numbers[-1]
         if self.optimizer == "kfac":
-            decay = {"weight_decay": setting.weight_decay} if task.decays else {}
+            decay: Any = {"weight_decay": setting.weight_decay, "decay_idle_rows": task.decays_idle_rows}
             rate = optimizers.schedule(setting.rate, steps)
-            return kj.kfac(rate, task.loss, self._example, **decay | self._options)
+            return kj.kfac(rate, task.loss, self._example, **(decay if task.decays else {}) | self._options)
         tx = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
         return kj.lazy(tx) if self.sparse else tx
 

@@ -30,6 +30,7 @@ class Task:
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
     large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
     decays: bool = False  # it is trained with weight decay
+    decays_idle_rows: bool = False  # K-FAC's then reaches every row, as a dense baseline's does
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
 

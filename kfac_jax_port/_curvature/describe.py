@@ -29,6 +29,8 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Description:
+    """What `describe` returns. It prints as a table; iterate over it, or index it by a parameter's path."""
+
     rows: tuple[Row, ...]
 
     def __iter__(self) -> Iterator[Row]:
