@@ -49,7 +49,7 @@ def _solves(model: models.Model) -> list[str]:
 def _reports(model: models.Model) -> list[str]:
     tx = kj.kfac(optax.constant_schedule(1e-3), model.loss_fn, model.batch)
     run = Training(tx, model.loss_fn, model.init(), jax.device_put([model.batch] * 32), sparse=True)
-    runs = {
+    runs: dict[str, Turn] = {
         "step": run,
         "every step": _timed(lambda _: kj.diagnostics(run.state, every_step=True)),
         "conditions": _timed(lambda _: kj.diagnostics(run.state), calls=2),

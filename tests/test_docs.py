@@ -29,6 +29,7 @@ MODULES = [
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # its first import writes a file
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
     for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
         exec(compile(block, f"{page.name}, block {index + 1}", "exec"), vars(module))
@@ -53,3 +54,9 @@ def test_two_towers_improve_on_the_wals_factors(capsys):
     runpy.run_path(str(ROOT / "examples" / "wals_two_towers.py"), run_name="__main__")
     before, after = map(float, re.findall(r"(?:by chance, |K-FAC steps: )([\d.]+)", capsys.readouterr().out))
     assert after < before
+
+
+def test_the_laplace_approximation_is_better_calibrated(capsys):
+    runpy.run_path(str(ROOT / "examples" / "laplace.py"))
+    before, after = re.findall(r"calibration error ([\d.]+), log loss ([\d.]+)", capsys.readouterr().out)
+    assert float(after[0]) < 0.6 * float(before[0]) and float(after[1]) < float(before[1])

@@ -89,8 +89,10 @@ class Fisher:
     def diagonal(self) -> PyTree:
         """The diagonal of `F`, as a tree like the parameters, in float32 at least."""
         leaves: Leaves = {}
-        for block, (inputs, outputs) in zip(self._blocks, self._factors().values(), strict=True):
-            leaves |= block.unfold(factors.diagonal(inputs)[:, :, None] * factors.diagonal(outputs)[:, None])
+        sides = self._factors()
+        for block in self._blocks:
+            inputs, outputs = map(factors.diagonal, sides[block.name])
+            leaves |= block.unfold(inputs[:, :, None] * outputs[:, None])
         return self._tree(leaves)
 
     @with_default_promotion
@@ -198,7 +200,7 @@ class Fisher:
         return replace(self._like.join(), leaves | rest)
 
     def _factors(self) -> Leaves:
-        return {rule.name: rule.factors(self._statistics[rule.name]) for rule in self._rules}
+        return _factors_of(self._rules, self._statistics)
 
     def _decompositions(self) -> Leaves:
         if self._spectra or not _is_known(self._statistics):  # a tracer must not outlive its trace
@@ -237,6 +239,11 @@ class Fisher:
         )
         results |= {n: jnp.zeros_like(x) for n, x in leaves.items() if n not in results and is_array(x)}
         return replace(v, results, is_row_sparse)
+
+
+@jax.jit(static_argnums=0)
+def _factors_of(rules: tuple[Rule, ...], statistics: Leaves) -> Leaves:
+    return {rule.name: rule.factors(statistics[rule.name]) for rule in rules}
 
 
 def _product(inputs: jax.Array, outputs: jax.Array, matrices: jax.Array) -> jax.Array:
