@@ -95,9 +95,8 @@ class Optimizer(nnx.Optimizer):
 
         weights, inputs = jax.eval_shape(lambda split: split, _split(model, wrt, None))
         example = dataclasses.replace(inputs, batch=example_batch)
-        super().__init__(
-            model, _kfac(learning_rate, on_a_copy, example, example_params=weights, **options), wrt=wrt
-        )
+        tx = _kfac(learning_rate, on_a_copy, example, example_params=weights, **options)
+        super().__init__(model, tx, wrt=wrt)
         self._loss_fn = nnx.static(loss_fn)
         self._has_aux, self._axis_name = options.get("has_aux", False), options.get("axis_name")
         self.rng_counts = nnx.data({name: nnx.OptState(x) for name, x in _counts(model).items()})

@@ -65,6 +65,16 @@ def test_descent_follows_a_diagonal_valley_and_tries_every_neighbour(i):
     assert {(i + a, b - i) for a in (-1, 0, 1) for b in (-1, 0, 1) if a * b != 1} <= tried
 
 
+def test_the_lattice_follows_a_valley_where_rate_and_weight_decay_trade_off():
+    def loss(setting):
+        return 10 * abs(math.log(setting.rate * setting.weight_decay / 0.03)) + abs(
+            math.log(setting.rate / 0.12)
+        )
+
+    best = lattice.best(loss, Setting(0.015, weight_decay=2.0), ["rate", "weight_decay"])
+    assert (best.rate, best.weight_decay) == (0.12, 0.25)
+
+
 def test_descent_lowers_a_rate_that_diverges():
     assert search.descend(lambda index: math.inf if index[0] > -4 else abs(index[0] + 6), (0,)) == (-6,)
 

@@ -12,12 +12,13 @@ _RUNGS = range(-8, 3)
 def descend(loss: Callable[[Index], float], start: Index) -> Index:
     """A lattice point that is no worse than any neighbour.
 
-    Axis 0 is the rate and axis 1 the tables' multiple of it. Raising one while lowering the other about keeps
-    the tables' own rate, so those two diagonals are neighbours too.
+    Axis 0 is the rate. Axis 1, the tables' scale, and the last, the weight decay, are multiples of it. Moving
+    one of those against the rate about keeps their product, so these diagonals are neighbours too.
     """
     loss, axes = functools.cache(loss), range(len(start))
     moves = [tuple(sign * (axis == moved) for axis in axes) for moved in axes for sign in (-1, 1)]
-    moves += [(sign, -sign, *(0 for _ in axes[2:])) for sign in (-1, 1) if len(start) > 1]
+    for moved in sorted({*axes[1:2], *axes[1:][-1:]}):
+        moves += [(sign, *(-sign * (axis == moved) for axis in axes[1:])) for sign in (-1, 1)]
     best = start
     for _ in range(_MAX_MOVES):
         if math.isinf(loss(best)):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer import momentum
 from kfac_jax_port._optimizer.decay import Sweep, touched_part, with_idle_rows
@@ -50,10 +51,8 @@ class Descent:
             scale = rule.scale(self.table_scale, context.options.normalize)
             for name in rule.block.names:
                 step = directions[name] * scale
-                if name in decaying and not self.decay_idle_rows:
-                    step = step + self.weight_decay * touched_part(plan, rule.block, name, context)
-                elif name in decaying and name not in sweeps:
-                    step = step + self.weight_decay * context.params[name]
+                if name in decaying and name not in sweeps:
+                    step = step + self.weight_decay * self._decaying(plan, rule.block, name, context)
                 updates[name] = context.gradients.shaped(name, -self.learning_rate * step)
         for name in sorted(decaying & sweeps.keys()):
             share, table = self.learning_rate * self.weight_decay, context.params[name]
@@ -61,6 +60,10 @@ class Descent:
                 updates[name], table, sweeps[name], share, context.finite
             )
         return updates, state._replace(velocity=velocity, sweeps=sweeps)
+
+    def _decaying(self, plan: Plan, block: Block, name: str, context: Context) -> jax.Array:
+        """Of a parameter with no sweep. Under `decay_idle_rows`, its gradient is dense."""
+        return context.params[name] if self.decay_idle_rows else touched_part(plan, block, name, context)
 
     def rates(self, plan: Plan, context: Context) -> Any:
         """What each block's direction is multiplied by, in the order of the blocks' names."""

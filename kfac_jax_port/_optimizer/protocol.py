@@ -46,9 +46,8 @@ def transformation(
             )
         own = named(params)
         whole = params if planner.example_params is None else planner.example_params
-        decaying_names(
-            mask, params, whole, [name for name in own if is_trainable(own[name])]
-        )  # to fail early
+        trained = [name for name in own if is_trainable(own[name])]
+        decaying_names(mask, params, whole, trained)  # refuses a bad mask before the first step
         plan = planner.for_example(whole, own)
         return replicate_unplaced(descent.init(plan, params, initial_state(plan, own)), like=own)
 

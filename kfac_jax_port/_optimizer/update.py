@@ -78,11 +78,8 @@ def _precondition(
         by_rule[type(stack)].append(stack)
     for rule, own in by_rule.items():
         for stack, (steps, after) in zip(own, rule.apply_all(own, state.stacks, context), strict=True):
-            directions, squares[stack.name], stacks[stack.name] = (
-                directions | steps.leaves,
-                steps.squares,
-                after,
-            )
+            directions |= steps.leaves
+            squares[stack.name], stacks[stack.name] = steps.squares, after
     groups = jnp.concatenate([jnp.zeros(0), *(squares[stack.name] for stack in plan.stacks)])
     return directions, factors.root(plan.by_block(plan.stacks, groups)), state._replace(stacks=stacks)
 
@@ -96,8 +93,9 @@ def _finish(updates: Leaves, sizes: jax.Array, state: State, context: Context) -
             return with_rows(update, finished(name, update.rows))
         return jnp.where(finite, update, 0).astype(context.params[name].dtype)
 
-    return {name: finished(name, update) for name, update in updates.items()}, state._replace(
+    state = state._replace(
         steps=state.steps + finite,
         skipped_steps=state.skipped_steps + ~finite,
         step_sizes=jnp.where(finite, sizes.astype(state.step_sizes.dtype), state.step_sizes),
     )
+    return {name: finished(name, update) for name, update in updates.items()}, state
