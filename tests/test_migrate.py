@@ -129,6 +129,23 @@ def test_an_nnx_optimizer_goes_on_as_it_would_have():
     chex.assert_trees_all_equal(again, nnx.state(optimizer))
 
 
+@pytest.mark.parametrize("part", ["all", "opt_state"])
+def test_a_stock_nnx_optimizer_goes_on_as_ours(part):
+    def loss_fn(net, batch):
+        return cross_entropy(net(batch["ids"][:, 0]), batch["labels"]).mean()
+
+    old, (net, *_) = from_orbax()["nnx"], stored.nnx_run()
+    optimizer = kj.nnx.Optimizer(net, 0.03, loss_fn, BATCHES[0], orthogonalize=False)
+    nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
+    source, target = (
+        (old["optimizer"], optimizer) if part == "all" else (old["optimizer"][part], optimizer.opt_state)
+    )
+    nnx.update(target, kj.migrate(source, nnx.state(target)))
+    for batch in AFTER:
+        optimizer.update(net, nnx.grad(loss_fn)(net, batch), batch=batch)
+    assert_went_on_as_the_release_did(jax.tree.leaves(nnx.state(net)), "nnx")
+
+
 @functools.cache
 def halfway():
     return advance(EVERY_STEP, fresh(EVERY, every_kind()), with_gain(BEFORE))
