@@ -231,6 +231,17 @@ def test_a_request_that_cannot_be_met_is_refused_by_name(blocks, message):
         kj.describe(recommender_loss, params, recommender_batches(1)[0], blocks=blocks)
 
 
+def test_an_unknown_label_is_refused_at_its_own_path_even_if_longer_ones_override_it():
+    blocks = {"head": "fulll", "head/kernel": "full"}
+    with pytest.raises(ValueError, match="'fulll' at 'head',"):
+        kj.describe(
+            lambda p, x: (x @ p["head"]["kernel"]).sum(),
+            {"head": {"kernel": jnp.eye(2)}},
+            jnp.eye(2),
+            blocks=blocks,
+        )
+
+
 def test_a_wide_factor_is_diagonal_and_describe_says_so():
     text = str(
         kj.describe(lambda w, x: kj.losses.l2_loss(x @ w).mean(), jnp.ones((2000, 3)), jnp.ones((1, 2000)))

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kfac_jax_port import _rules
-from kfac_jax_port._trees import PyTree, by_prefix, for_params, named
+from kfac_jax_port._trees import PyTree, by_prefix, for_params, named, parts_and_leaves
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
@@ -22,8 +22,11 @@ def check_estimator(estimator: Any) -> None:
 
 def read_requests(blocks: Any, params: PyTree) -> dict[str, Request]:
     """Each named parameter's request, from a label, a partial tree of them, or a function that gives one."""
-    labels = by_prefix("blocks", for_params(blocks, params), named(params))
-    return {name: _parse(label, name) for name, label in labels.items()}
+    blocks = for_params(blocks, params)
+    labels = {"/".join(parts): label for parts, label in parts_and_leaves(blocks)}
+    paths = by_prefix("blocks", {path: path for path in labels}, named(params))
+    requests = {path: _parse(label, path) for path, label in labels.items()}  # also those that are overridden
+    return {name: requests[path] for name, path in paths.items()}
 
 
 def _parse(label: Any, path: str) -> Request:
@@ -35,6 +38,6 @@ def _parse(label: Any, path: str) -> Request:
     if kind == "kronecker" and len(sides) == 2 and set(sides) <= set(_SIDES):
         return Request(kind, _SIDES[sides[0]], _SIDES[sides[1]])
     raise ValueError(
-        f"`blocks` asks for {label!r} at {path!r}, which is no kind of block. Choose from "
+        f"`blocks` asks for {label!r} at {path or 'the root'!r}, which is no kind of block. Choose from "
         f"{kinds}, or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
     )
