@@ -12,6 +12,8 @@ from kfac_jax_port import _bag
 from kfac_jax_port._checks import check_loss_fn as _check_loss_fn
 from kfac_jax_port._optimizer.transforms import kfac as _kfac
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad as _sparse_value_and_grad
+from kfac_jax_port._trees import named as _named
+from kfac_jax_port._trees import replace as _replace
 
 try:
     from flax import nnx
@@ -41,10 +43,9 @@ def _split(model: nnx.Module, wrt: Any, batch: Any) -> tuple[nnx.State, _Inputs]
     return weights, _Inputs(graph, counts, rest, batch)
 
 
-def _counts(model: nnx.Module) -> dict[str, jax.Array]:
-    """Copies, since an array that both the model and the optimizer hold could not be donated."""
-    counts = nnx.to_flat_state(nnx.as_pure(nnx.state(model, nnx.RngCount)))
-    return {"/".join(map(str, path)): jnp.copy(count) for path, count in counts}
+def _copies(counts: nnx.State) -> dict[str, jax.Array]:
+    """By path. An array that both the model and the optimizer held could not be donated."""
+    return {name: jnp.copy(count) for name, count in _named(counts).items()}
 
 
 class Optimizer(nnx.Optimizer):
@@ -93,13 +94,14 @@ class Optimizer(nnx.Optimizer):
         def on_a_copy(weights: nnx.State, inputs: _Inputs) -> Any:
             return loss_fn(nnx.merge(inputs.graph, weights, inputs.counts, inputs.rest), inputs.batch)
 
-        weights, inputs = jax.eval_shape(lambda split: split, _split(model, wrt, None))
-        example = dataclasses.replace(inputs, batch=example_batch)
+        weights, inputs = _split(model, wrt, None)
+        weights, shapes = jax.eval_shape(lambda *trees: trees, weights, inputs)
+        example = dataclasses.replace(shapes, batch=example_batch)
         tx = _kfac(learning_rate, on_a_copy, example, example_params=weights, **options)
         super().__init__(model, tx, wrt=wrt)
         self._loss_fn = nnx.static(loss_fn)
         self._has_aux, self._axis_name = options.get("has_aux", False), options.get("axis_name")
-        self.rng_counts = nnx.data({name: nnx.OptState(x) for name, x in _counts(model).items()})
+        self.rng_counts = nnx.data({name: nnx.OptState(x) for name, x in _copies(inputs.counts).items()})
 
     def update(self, model: nnx.Module, grads: Any, /, *, batch: Any = _MISSING) -> optax.Updates:  # type: ignore[override]
         """Takes one step in place, and returns the updates.
@@ -115,15 +117,12 @@ class Optimizer(nnx.Optimizer):
                 "`optimizer.update(model, grads, batch=batch)`."
             )
         weights, inputs = _split(model, self.wrt, batch)
-
-        def rewound(path: tuple[Any, ...], count: jax.Array) -> jax.Array:
-            return self.rng_counts.get("/".join(map(str, path)), count)[...]
-
-        inputs = dataclasses.replace(inputs, counts=nnx.map_state(rewound, inputs.counts))
-        updates = super().update(model, grads, batch=inputs, all_params=weights)
-        for name, count in _counts(model).items():
-            if name in self.rng_counts:
-                self.rng_counts[name].set_value(count)
+        counts = _copies(inputs.counts)
+        before = {name: count[...] for name, count in self.rng_counts.items()}
+        rewound = dataclasses.replace(inputs, counts=_replace(inputs.counts, before))
+        updates = super().update(model, grads, batch=rewound, all_params=weights)
+        for name in counts.keys() & before.keys():
+            self.rng_counts[name].set_value(counts[name])
         return updates
 
     def sparse_value_and_grad(self, model: nnx.Module, batch: Any) -> tuple[Any, nnx.State]:

@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "_curvature": SHARED | {"_rows", "_factors", "_eigen", "_tracing", "_blocks", "_rules"},
     "_optimizer": SHARED | {"_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
     "linen": {"_bag", "_extra_args"},
-    "nnx": {"_bag", "_checks", "_tracing", "_optimizer"},
+    "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }
 
 

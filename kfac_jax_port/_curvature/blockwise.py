@@ -35,11 +35,9 @@ def _apply_block(fn: Callable[..., jax.Array], block: Block, arguments: Any, lea
     if is_row_sparse(leaf) and len(leaves) == 1:
         # With a diagonal factor on the rows' axis, rows do not mix: only theirs are read.
         def picked(side: Any) -> Any:
+            by_row = jax.tree.map(lambda diagonal: diagonal.reshape(leaf.num_rows, -1), side)
             return jax.tree.map(
-                lambda x: (
-                    x.reshape(leaf.num_rows, -1).at[leaf.ids].get(mode="fill", fill_value=0).reshape(1, -1)
-                ),
-                side,
+                lambda x: x.at[leaf.ids].get(mode="fill", fill_value=0).reshape(1, -1), by_row
             )
 
         rows = None

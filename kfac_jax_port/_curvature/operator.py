@@ -51,7 +51,7 @@ class Fisher:
     @with_default_promotion
     def matvec(self, v: PyTree) -> PyTree:
         """`F v`."""
-        return self._apply(_product, self._factors(), v)
+        return self._apply(spectrum.sandwich, self._factors(), v)
 
     @with_default_promotion
     def solve(self, v: PyTree, damping: Any = 0.0) -> PyTree:
@@ -203,9 +203,9 @@ class Fisher:
         return _factors_of(self._rules, self._statistics)
 
     def _decompositions(self) -> Leaves:
-        if self._spectra or not _is_known(self._statistics):  # a tracer must not outlive its trace
-            return self._spectra or self._decompose()
-        return self._kept
+        if self._spectra:
+            return self._spectra
+        return self._kept if _is_known(self._statistics) else self._decompose()  # a kept tracer would leak
 
     def _decompose(self) -> Leaves:
         return {name: tuple(Eigen(*eigen(x)) for x in sides) for name, sides in self._factors().items()}
@@ -244,10 +244,6 @@ class Fisher:
 @jax.jit(static_argnums=0)
 def _factors_of(rules: tuple[Rule, ...], statistics: Leaves) -> Leaves:
     return {rule.name: rule.factors(statistics[rule.name]) for rule in rules}
-
-
-def _product(inputs: jax.Array, outputs: jax.Array, matrices: jax.Array) -> jax.Array:
-    return factors.right(factors.left(inputs, matrices), outputs)
 
 
 @jax.jit

@@ -54,9 +54,8 @@ class Plan:
         """From a number for each group of `stacks`, each block's sum, in the order of the blocks' names."""
         places = {name: place for place, name in enumerate(sorted(rule.name for rule in self.rules))}
         owners = [places[b.name] for stack in stacks for b in stack.blocks for _ in range(b.shape[0])]
-        if len(owners) == len(places) and len(stacks) == len(
-            self.stacks
-        ):  # a gather needs no kernel of its own
+        one_group_each = len(owners) == len(places) and len(stacks) == len(self.stacks)
+        if one_group_each:  # a gather needs no kernel of its own
             return pick(groups, np.argsort(owners))
         return jax.ops.segment_sum(groups, np.array(owners, np.int32), len(places))
 

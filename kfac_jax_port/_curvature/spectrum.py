@@ -72,11 +72,15 @@ def _bias_term(damping: Damping, inputs: Eigen, outputs: Eigen) -> tuple[jax.Arr
     return u, jnp.where(singular, jnp.where(damping.bias == damping.kernel, 1, jnp.nan), gain)
 
 
+def sandwich(left: jax.Array | None, right: jax.Array | None, matrices: jax.Array) -> jax.Array:
+    """Between two factors, full or diagonal. None is the identity."""
+    matrices = matrices if left is None else factors.left(left, matrices)
+    return matrices if right is None else factors.right(matrices, right)
+
+
 def _into_basis(inputs: Eigen, outputs: Eigen, matrices: jax.Array) -> jax.Array:
-    matrices = matrices if inputs.vectors is None else factors.product(inputs.vectors.mT, matrices)
-    return matrices if outputs.vectors is None else factors.product(matrices, outputs.vectors)
+    return sandwich(None if inputs.vectors is None else inputs.vectors.mT, outputs.vectors, matrices)
 
 
 def _from_basis(inputs: Eigen, outputs: Eigen, matrices: jax.Array) -> jax.Array:
-    matrices = matrices if inputs.vectors is None else factors.product(inputs.vectors, matrices)
-    return matrices if outputs.vectors is None else factors.product(matrices, outputs.vectors.mT)
+    return sandwich(inputs.vectors, None if outputs.vectors is None else outputs.vectors.mT, matrices)

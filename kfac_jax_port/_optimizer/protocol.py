@@ -86,7 +86,7 @@ def transformation(
         check_state(state, shapes_of(own))
         check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
         batch = with_traced_integers(batch, lambda batch: planner.for_step(whole, own, batch).rules)
-        decaying = decaying_names(mask, replace(params, leaves), whole, own)
+        decaying = decaying_names(mask, replace(params, leaves) if gathered else params, whole, own)
         _check_sweeps_are_outside_lazy(gathered.keys() & state.sweeps.keys() & decaying)
         results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch), decaying)
         for name in grads.keys() - results.keys():

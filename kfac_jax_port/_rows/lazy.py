@@ -103,7 +103,7 @@ def _init_on_host(
 
 def _merged(gradient: RowSparse) -> RowSparse:
     def merge(values: Leaves) -> Leaves:
-        (pack,) = pack_sparse(values, {"table": jnp.zeros(0, jnp.int32)})
+        (pack,) = pack_sparse(values)
         return pack.merged(values)
 
     ids, rows = placement.auto_sharded(merge, {"table": gradient})["table"]

@@ -3,7 +3,6 @@
 import collections
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _placement as placement
@@ -35,7 +34,6 @@ def _merged_rows(values: list[RowSparse]) -> list[jax.Array]:
         alike: dict[object, dict[str, RowSparse]] = collections.defaultdict(dict)  # these share their kernels
         for index, value in enumerate(values):
             alike[value.shape[1:], value.dtype][str(index)] = value
-        no_ids = collections.defaultdict[str, jax.Array](lambda: jnp.zeros(0, jnp.int32))
-        return [pack.rows for own in alike.values() for pack in pack_sparse(own, no_ids)]
+        return [pack.rows for own in alike.values() for pack in pack_sparse(own)]
 
     return placement.auto_sharded(merge, values)

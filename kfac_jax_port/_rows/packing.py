@@ -71,8 +71,10 @@ class Pack:
         return {n: Merged(ids, rows.reshape(len(ids), *values[n].shape[1:])) for n, ids, rows in parts}
 
 
-def pack_sparse(values: Mapping[str, RowSparse], wanted: _Ids) -> list[Pack]:
+def pack_sparse(values: Mapping[str, RowSparse], wanted: _Ids | None = None) -> list[Pack]:
     """Adds up repeated rows, and finds the `wanted` ids. Merging a result again leaves each row in place."""
+    if wanted is None:
+        wanted = dict.fromkeys(values, jnp.zeros(0, jnp.int32))
     groups = _groups({name: value.num_rows for name, value in values.items()}, _MOST_IDS)
     return [_merge({name: values[name] for name in names}, wanted) for names in groups]
 
