@@ -51,8 +51,8 @@ def _reports(model: models.Model) -> list[str]:
     run = Training(tx, model.loss_fn, model.init(), jax.device_put([model.batch] * 32), sparse=True)
     runs: dict[str, Turn] = {
         "step": run,
-        "every step": _timed(lambda _: kj.diagnostics(run.state, every_step=True)),
-        "conditions": _timed(lambda _: kj.diagnostics(run.state), calls=2),
+        "every step": _timed(lambda _: kj.diagnostics(run.state)),
+        "conditions": _timed(lambda _: kj.diagnostics(run.state, every_step=False), calls=2),
     }
     return [f"{1e3 * seconds:.2f}" for seconds in by_turns(runs).values()]
 
@@ -70,7 +70,7 @@ def main() -> None:
         report.table(
             ["model", "product, ms", "solve / product", "both jitted", "first solve / product"], solves
         ),
-        report.table(["ms", "a step", "`diagnostics(every_step=True)`", "`diagnostics()`"], reports),
+        report.table(["ms", "a step", "`diagnostics()`", "with condition numbers"], reports),
         f"Run on {report.machine()}.",
         sep="\n\n",
     )

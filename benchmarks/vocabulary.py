@@ -14,7 +14,7 @@ from benchmarks.timing import Training, by_turns
 
 WIDTH, BATCH, STEPS = 64, 4096, 96  # the steps of a turn hold whole periods of K-FAC's refreshes
 
-IDLE = "K-FAC, `decay_idle_rows`"
+IDLE = "K-FAC with weight decay"
 
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
@@ -31,7 +31,7 @@ def training(name: str, rows: int) -> Training:
     table = jnp.tile(0.1 * jax.random.normal(jax.random.key(0), (10_000, WIDTH)), (rows // 10_000, 1))
     tx = {
         "K-FAC": kj.kfac(0.003, loss_fn, batches[0]),
-        IDLE: kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0, decay_idle_rows=True),
+        IDLE: kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0),
         "Adam": optax.adam(1e-3),
         "lazy(adam)": kj.lazy(optax.adam(1e-3)),
         "lazy(sgd)": kj.lazy(optax.sgd(0.1)),

@@ -84,6 +84,11 @@ def blend(old: jax.Array, new: jax.Array, share: jax.Array, wanted: jax.Array) -
     return jnp.where(wanted, old * (1 - share).astype(old.dtype) + new * share.astype(old.dtype), old)
 
 
+def where_groups(wanted: jax.Array, new: Any, old: Any) -> Any:
+    """Chooses between two trees, group by group."""
+    return jax.tree.map(lambda x, y: jnp.where(per_group(wanted, x), x, y), new, old)
+
+
 def standardize(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The factor over its mean eigenvalue, and that mean. A zero factor becomes the identity."""
     mean = diagonal(factor).mean(-1)
@@ -135,7 +140,7 @@ def norms(matrices: dict[str, jax.Array]) -> dict[str, jax.Array]:
 def joined(stacks: Sequence[jax.Array]) -> jax.Array:
     """Along the axis of groups, once the other axes are padded with zeros to the longest."""
     sides = np.max([stack.shape[1:] for stack in stacks], axis=0)
-    widths = ([(0, 0, 0), *((0, gap, 0) for gap in sides - stack.shape[1:])] for stack in stacks)
+    widths = ([(0, 0, 0), *((0, gap, 0) for gap in np.int32(sides - stack.shape[1:]))] for stack in stacks)
     return jnp.concatenate(
         [jax.lax.pad(x, np.zeros((), x.dtype), w) for x, w in zip(stacks, widths, strict=True)]
     )

@@ -119,17 +119,19 @@ def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
     return jnp.zeros_like(leaf, dtype)
 
 
-def row_zeros(table: Any, length: int, dtype: Any, on_first_axis: bool) -> jax.Array:
-    """A zero for each row of a table, sharded like the rows if those are its first axis."""
+def row_zeros(table: Any, shape: tuple[int, ...], dtype: Any, on_first_axis: bool) -> jax.Array:
+    """Zeros for each row of a table, sharded like the rows if those are its first axis."""
     sharding = _sharding(table) or jax.typeof(table).sharding
     rows = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:on_first_axis]))
     if _sharding(table):
-        return jnp.zeros(length, dtype, device=rows)
+        return jnp.zeros(shape, dtype, device=rows)
     if sharding.mesh.explicit_axes:
-        return jnp.zeros(length, dtype, out_sharding=rows)
+        return jnp.zeros(shape, dtype, out_sharding=rows)
     if on_first_axis and _sharded_by_compiler(table):
-        return zeros_like(table[(slice(None), *[0] * (table.ndim - 1))], dtype)
-    return jnp.zeros(length, dtype)
+        return jax.lax.broadcast_in_dim(
+            zeros_like(table[(slice(None), *[0] * (table.ndim - 1))], dtype), shape, [0]
+        )
+    return jnp.zeros(shape, dtype)
 
 
 def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ import numpy as np
 
 DEFAULTS = {"damping": 1.0, "absolute_damping": 0.0, "normalize": True, "decay": 0.8}
 DEFAULTS |= {"update_every": 32, "invert_every": 32, "momentum": 0.6, "weight_decay": 0.0, "table_scale": 3.0}
-DEFAULTS |= {"orthogonalize": True}
+DEFAULTS |= {"orthogonalize": True, "decay_idle_rows": True}
 
 
 def is_due(t, every):
@@ -26,13 +26,44 @@ def damped(factor, share):
     return factor + share * mean(factor) * np.eye(len(factor))
 
 
+def root(matrix):
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.sqrt(values) @ vectors.T
+
+
+def diagonal(statistic):
+    return np.diag(statistic) if np.ndim(statistic) == 2 else np.atleast_1d(statistic)
+
+
+def orthogonalized(whitened, gram):
+    """Each eigenvector of the Gram matrix is lifted as the manual's polynomial lifts its singular value."""
+    values, vectors = np.linalg.eigh(gram / np.trace(gram))
+    x = start = np.sqrt(np.maximum(values, 1e-30))
+    for _ in range(2):
+        x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
+    lift = vectors * (x / start) @ vectors.T
+    return whitened @ lift if len(whitened) >= whitened.shape[1] else lift @ whitened
+
+
+def gram_of(whitened):
+    return whitened.T @ whitened if len(whitened) >= whitened.shape[1] else whitened @ whitened.T
+
+
 class Dense:
-    has_momentum, momentum_first, dampings = True, False, (0.3, 3)
-    sums, seen, A_inverse = None, 0, None
-    typical = at_refresh = m = clips = restarts = 0
+    has_momentum, momentum_first, dampings, reads_data = True, True, (0.1, 1), False
+    sums, seen, at_refresh, m, stale = None, 0, 0, 0, False
+    clips = restarts = 0
 
     def __init__(self, options):
-        self.o = options
+        self.o, self.means = options, {}
+        self.alpha, self.gamma = (
+            options.damping * x for x in (self.dampings if options.normalize else (0.3, 3))
+        )
+
+    def running(self, name, value):
+        share = max(20 / (self.t + 20), 0.001)
+        self.means[name] = (1 - share) * self.means.get(name, 0) + share * value
+        return self.means[name]
 
     def average(self, *fresh):
         self.seen += 1
@@ -40,105 +71,111 @@ class Dense:
         self.sums = [(1 - w) * old + w * new for old, new in zip(self.sums or fresh, fresh, strict=True)]
 
     def refresh(self, *fresh):
-        traces = [[np.trace(np.atleast_2d(x)) for x in own] for own in (self.sums or fresh, fresh)]
-        if self.o.normalize and any(new < old / 100 for old, new in zip(*traces, strict=True)):
+        pairs = [(diagonal(old), diagonal(new)) for old, new in zip(self.sums or fresh, fresh, strict=True)]
+        fallen = any(new.sum() < old.sum() / 100 for old, new in pairs)
+        if self.o.normalize and (
+            fallen or (self.stale and any((new > 10 * old).any() for old, new in pairs))
+        ):
             self.seen, self.restarts = 0, self.restarts + 1
         self.average(*fresh)
 
     def observe(self, a, g):
-        self.refresh(a.T @ a, len(a), g.T @ g)
+        self.refresh(a.T @ a, len(a), g.T @ g, abs(a - a.mean(0)).sum(0) * self.reads_data)
 
     def factors(self):
         return self.sums[0] / self.sums[1], self.sums[2]
 
+    def feature_scales(self):
+        squares, deviations = np.diag(self.sums[0]) / self.sums[1], self.sums[3] / self.sums[1]
+        return np.minimum(np.maximum(10 * squares, deviations**2 <= 0.05 * squares), squares.mean())
+
     def invert(self):
         self.A, G = self.factors()
+        self.D = np.diag(self.feature_scales()) if self.o.normalize else mean(self.A) * np.eye(len(self.A))
         self.s = np.sqrt(self.o.absolute_damping / (mean(self.A) * mean(G)))
-        self.A_inverse = np.linalg.inv(damped(self.A, self.dampings[0] * self.o.damping + self.s))
-        self.G_inverse = np.linalg.inv(damped(G, self.dampings[1] * self.o.damping + self.s))
+        self.A_inverse = np.linalg.inv(self.A + (self.alpha + self.s) * self.D)
+        self.G_inverse = np.linalg.inv(damped(G / mean(G) if self.o.normalize else G, self.gamma + self.s))
 
     def norm(self, gradient):
-        return np.sqrt(mean(self.A) * np.diag(self.A_inverse) @ (gradient**2).sum(1))
+        return np.sqrt(np.diag(self.A_inverse) @ (gradient**2).sum(1))
 
-    def is_stale(self, gradient):
-        n = self.norm(gradient)
-        return n > 10 * max(self.typical, self.at_refresh) or self.at_refresh > 30 * max(n, self.typical)
+    def judge(self, gradient):
+        """Before the refresh."""
+        self.n, typical = self.norm(gradient), np.sqrt(self.means["norm"])
+        self.stale = self.n > 10 * max(typical, self.at_refresh) or self.at_refresh > 30 * max(
+            self.n, typical
+        )
+        return self.stale
 
     def clipped(self, gradient, refreshed):
-        n = self.norm(gradient)
-        typical = self.typical or n
-        kept = min(n, 5 * typical)
-        self.typical = np.sqrt(0.9 * typical**2 + 0.1 * kept**2)
+        n = self.n if self.t else self.norm(gradient)
+        kept = min(n, 30 * np.sqrt(self.means["norm"])) if self.t else n
+        self.running("norm", kept**2)
         self.at_refresh, self.clips = n if refreshed else self.at_refresh, self.clips + (kept < n)
-        return gradient * kept / n
+        self.gradient = gradient * kept / n
+        return self.gradient
 
     def nesterov(self, value, beta):
         self.m = beta * self.m + (1 - beta) * value
         return beta * self.m + (1 - beta) * value
 
-    def sized(self, U, A):
-        return U / np.sqrt(np.trace(U.T @ A @ U) / U.shape[1]) if self.o.normalize else U
+    def ratio(self, size):
+        size *= np.sqrt(1 + self.h * self.momentum_first)
+        return min(size / np.sqrt(self.running("size", size**2)), 10)
 
-    def step(self, gradient, *_):
-        return self.sized(self.A_inverse @ gradient @ self.G_inverse, self.A)
+    def sized(self, U, A, trace, least=1):
+        """`U` has the gradient's units over the input's squared; `trace` is that of the undamped `A`."""
+        size = np.sqrt(np.trace(U.T @ A @ U) / U.shape[1])
+        return U / size * self.ratio(size) * (1 if self.reads_data else min(np.sqrt(trace / least), 1))
+
+    def textbook(self, gradient, *_):
+        return self.A_inverse @ gradient @ self.G_inverse
+
+    def step(self, M, *_):
+        left, right, U = root(self.A_inverse), root(self.G_inverse), self.textbook(M)
+        if self.o.orthogonalize:
+            # The mean is whitened on one side as it is taken, and on the other as it is used.
+            tall, unit = len(M) >= M.shape[1], mean(self.A)
+            gram = self.running("gram", M.T @ self.A_inverse @ M if tall else M @ self.G_inverse @ M.T / unit)
+            side = right if tall else left
+            U = left @ orthogonalized(left @ M @ right, side @ gram @ side) @ right
+        unseen = len(M) / (len(M) + self.sums[1] / self.w)
+        return self.sized(U, self.A + unseen * self.D, np.trace(self.A))
 
     def scale(self):
         return 1
 
 
-def root(matrix):
-    values, vectors = np.linalg.eigh(matrix)
-    return vectors * np.sqrt(values) @ vectors.T
-
-
-def orthogonalized(M, A_inverse, G_inverse):
-    """By an SVD in the whitened space, with the manual's polynomial applied to each singular value."""
-    left, x, right = np.linalg.svd(root(A_inverse) @ M @ root(G_inverse), full_matrices=False)
-    x /= np.linalg.norm(x)
-    for _ in range(2):
-        x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
-    return root(A_inverse) @ (left * x @ right) @ root(G_inverse)
-
-
-class Orthogonal(Dense):
-    momentum_first, dampings = True, (0.1, 1)
-
-    def step(self, M, *_):
-        unseen = max(0.03, len(M) / (len(M) + self.sums[1] / self.w))
-        return self.sized(orthogonalized(M, self.A_inverse, self.G_inverse), damped(self.A, unseen))
+class FirstLayer(Dense):
+    reads_data = True
 
 
 class LoneScale(Dense):
-    def observe(self, x, g):
-        self.refresh(g.T @ g)
-
     def invert(self):
-        G, self.A, self.A_inverse = self.sums[-1], np.eye(1), np.eye(1)
-        share = self.dampings[1] * self.o.damping + self.o.absolute_damping / mean(G)
-        self.G_inverse = np.linalg.inv(damped(G, share))
-
-
-class Elementwise(LoneScale):
-    momentum_first, dampings = True, (0, 1)
-    observe = Dense.observe
+        G, self.A_inverse = self.sums[2], np.eye(1)
+        scales = self.feature_scales() / mean(self.factors()[0]) if self.o.normalize else np.ones(len(G))
+        inverse = np.linalg.inv(G + np.diag(self.gamma * scales * mean(G) + self.o.absolute_damping))
+        self.G_inverse = inverse * (mean(G) if self.o.normalize else 1)
 
     def multipliers(self):
-        squares = np.diag(self.sums[0]) / self.sums[1]
-        return np.maximum(squares, 0.03 * squares.mean()), squares.mean()
+        return np.maximum(np.diag(self.factors()[0]), 0.1 * self.feature_scales())
 
     def norm(self, gradient):
-        squares, unit = self.multipliers()
-        return np.sqrt(np.sum(gradient**2 / squares) * unit)
+        return np.sqrt(np.sum(gradient**2 / self.multipliers()))
 
     def step(self, M, *_):
-        U = M @ self.G_inverse
-        return U / np.sqrt(np.mean(U**2 * self.multipliers()[0]))
+        unit = mean(self.factors()[0])
+        U = M @ self.G_inverse / unit
+        size = np.sqrt(np.mean(U**2 * self.multipliers()))
+        return U / size * self.ratio(size) * min(np.sqrt(unit), 1)
 
     def scale(self):
-        return 0.2
+        return 0.2 if self.o.normalize else 1
 
 
 class TiedTable(Dense):
+    momentum_first, dampings = False, (0.3, 1)
+
     def observe(self, a1, g1, a2, g2):
         self.refresh(a1.T @ a1, len(a1), np.diag((g1**2).sum(0)), a2.T @ a2, len(a2), g2.T @ g2)
 
@@ -147,56 +184,60 @@ class TiedTable(Dense):
         A = A1 * np.trace(G1) + G2 * np.trace(A2)
         return A / np.trace(A), G1 * np.trace(A1) + A2 * np.trace(G2)
 
+    def feature_scales(self):
+        return np.full(len(self.A), mean(self.A))
+
     def step(self, gradient, *_):
-        return self.sized(self.A_inverse @ gradient @ self.G_inverse, self.sums[0] / self.sums[1])
-
-    def scale(self):
-        return self.o.table_scale * (2 if self.o.normalize else 1)
-
-
-class LightTiedTable(TiedTable):
-    dampings = 0.3, 1
+        A1 = self.sums[0] / self.sums[1]
+        return self.sized(self.textbook(gradient) / np.trace(A1), A1, np.trace(A1))
 
     def scale(self):
         return self.o.table_scale
 
 
 class Table(Dense):
-    has_momentum, c, capped = False, 0, 0
+    has_momentum = momentum_first = False
+    c, visits, v = 0, 0, 1
+
+    def __init__(self, options):
+        super().__init__(options)
+        self.alpha, self.gamma = options.damping * (1 if options.normalize else 3), options.damping * 3
+
+    def observe(self, a, g):
+        self.length = a.shape[1]
+        self.refresh(np.full((1, 1), len(a)), len(a), g.T @ g)
 
     def invert(self):
-        super().invert()
-        self.absolute = self.s * mean(self.A) * self.sums[1]
+        rows, G = self.sums[1:]
+        s = np.sqrt(self.o.absolute_damping * self.length / mean(G))
+        self.G_inverse = np.linalg.inv(damped(G / mean(G) if self.o.normalize else G, self.gamma + s))
+        self.absolute = s / self.length * rows
 
     def norm(self, gradient):
         return np.linalg.norm(gradient)
 
-    def step(self, gradient, t, _, n):
-        self.c = 0.99 * self.c + n
-        average = self.c / sum(0.99**k for k in range(t + 1))
-        count = (np.maximum(average, n) if self.o.damping else average) + 3 * self.o.damping + self.absolute
-        U = (self.sums[1] / count)[:, None] * gradient @ self.G_inverse
-        return self.shared(U, n, count, average) if self.o.normalize else U
+    def count(self, b):
+        self.c = 0.99 * self.c + b
+        self.usual = self.c / sum(0.99**k for k in range(self.t + 1))
+        return (np.maximum(self.usual, b) if self.o.damping else self.usual) + self.alpha + self.absolute
 
-    def shared(self, U, n, count, average):
-        U /= np.sqrt(np.maximum(1, self.c / np.maximum(np.maximum(average, n), 1e-300)))[:, None]
-        return self.capped_and_sized(U, 2, weights=n)
+    def textbook(self, gradient, _, b):
+        return (self.sums[1] / self.count(b))[:, None] * gradient @ self.G_inverse
 
-    def capped_and_sized(self, U, times, weights):
-        lengths = np.linalg.norm(U, axis=1)
-        cap = times * np.sqrt(np.average(lengths**2, weights=weights))
-        self.capped += np.sum(lengths > cap)
-        U *= (cap / np.maximum(lengths, cap))[:, None]
-        return U / np.sqrt(np.average(np.mean(U**2, axis=1), weights=weights))
+    def step(self, gradient, _, b):
+        H, held, count = gradient @ self.G_inverse, b > 0, self.count(b)
+        each = (H**2).sum(1) / np.maximum(b, 1)
+        e = self.running("e", np.average(each[held], weights=1 / b[held]))
+        self.visits = self.visits + held
+        own = np.minimum(each / e, 900 * np.maximum(self.v, 1))
+        self.v = self.v + held * (own - self.v) / np.minimum(self.visits + 3, 1000)
+        U = H / np.sqrt(e * self.v * count)[:, None]
+        U /= np.sqrt(self.running("size", np.mean(U[held] ** 2)))
+        U /= np.maximum(np.sqrt(np.mean(U**2, 1)) / 10, 1)[:, None]
+        return U * np.clip(np.sqrt(b / np.maximum(self.usual, 1e-300)), 1, 3)[:, None]
 
     def scale(self):
         return self.o.table_scale
-
-
-class EvenTable(Table):
-    def shared(self, U, n, count, average):
-        U = self.capped_and_sized(U * np.sqrt(count)[:, None], 1.5, weights=n > 0)
-        return U * np.clip(np.sqrt(n / np.maximum(average, 1e-300)), 1, 3)[:, None]
 
 
 class Fallback(Dense):
@@ -205,17 +246,23 @@ class Fallback(Dense):
 
     invert = observe
 
-    def is_stale(self, gradient):
+    def norm(self, gradient):
+        return np.linalg.norm(gradient)
+
+    def judge(self, gradient):
+        super().judge(gradient)
         return False
 
-    def clipped(self, gradient, refreshed):
-        return gradient
+    def divided(self, gradient, by):
+        return gradient / (by + 0.1 * self.o.damping * by.mean() + self.o.absolute_damping)
 
-    def step(self, gradient, _, W, __):
+    def textbook(self, gradient, *_):
         self.average(gradient**2)
-        r = np.sqrt(self.sums[0]) if self.o.normalize else self.sums[0]
-        U = gradient / (r + 0.1 * self.o.damping * r.mean() + self.o.absolute_damping)
-        return U / rms(U) * np.clip(rms(W), len(W) ** -0.5, 1) if self.o.normalize else U
+        return self.divided(gradient, self.sums[0])
+
+    def step(self, M, W, _):
+        U = self.divided(M, np.sqrt(self.running("squares", self.gradient**2)))
+        return U / rms(U) * self.ratio(rms(U)) * np.clip(rms(W), len(W) ** -0.5, 1)
 
 
 def grown(momentum, t):
@@ -227,18 +274,22 @@ def train(blocks, weights, model, batches, rate, o):
     """Yields the weights after each step. `model` gives, by block, gradients, rows and a table's lookups."""
     for t, batch in enumerate(batches):
         gradients, rows, lookups = model(weights, batch)
-        stale = t > 0 and o.normalize and any(own.is_stale(gradients[name]) for name, own in blocks.items())
+        stale = t > 0 and o.normalize and sum(own.judge(gradients[name]) for name, own in blocks.items())
+        beta = grown(o.momentum, t)
         for name, block in blocks.items():
+            block.t, block.h = t, beta / (1 - beta)
             if refreshed := stale or is_due(t, o.update_every):
                 block.observe(*rows[name])
             if stale or is_due(t, o.invert_every):
                 block.invert()
-            W, n, clipped = weights[name], lookups.get(name), block.clipped(gradients[name], refreshed)
-            if block.momentum_first:
-                D = block.step(block.nesterov(clipped, grown(o.momentum, t)))
+            W, b, first = weights[name], lookups.get(name), o.normalize and block.momentum_first
+            if o.normalize:
+                M = block.clipped(gradients[name], refreshed)
+                D = block.step(block.nesterov(M, beta) if first else M, W, b)
             else:
-                D = block.step(gradients[name], t, W, n)
-                D = block.nesterov(D, o.momentum) if block.has_momentum else D
-            decaying = W if n is None else W * (n > 0)[:, None]
+                D = block.textbook(gradients[name], W, b)
+            if block.has_momentum and not first:
+                D = block.nesterov(D, o.momentum)
+            decaying = W if b is None or o.decay_idle_rows else W * (b > 0)[:, None]
             weights = weights | {name: W - rate(t) * (block.scale() * D + o.weight_decay * decaying)}
         yield weights

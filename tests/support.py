@@ -49,8 +49,8 @@ def densify(tree):
 
 
 def decayed_counts(state, name="params"):
-    (stack,) = (own for own in state.stacks.values() if name in getattr(own, "counts", ()))
-    return stack.counts[name] / stack.unit
+    (stack,) = (own for own in state.stacks.values() if name in getattr(own, "rows", ()))
+    return stack.rows[name][:, 0] / stack.unit
 
 
 def make_step(tx, loss_fn, sparse=False, **jit_options):

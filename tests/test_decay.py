@@ -36,8 +36,7 @@ def first_update(params, loss_fn, batch, sparse=False, **options):
 
 def assert_decays_as_adamw(params, loss_fn, batch, mask, **options):
     with_decay, without = (
-        first_update(params, loss_fn, batch, weight_decay=decay, mask=mask, decay_idle_rows=True, **options)
-        for decay in (DECAY, 0)
+        first_update(params, loss_fn, batch, weight_decay=decay, mask=mask, **options) for decay in (DECAY, 0)
     )
     adamw = optax.adamw(0.1, weight_decay=DECAY, mask=mask)
     expected, _ = adamw.update(optax.tree.zeros_like(params), adamw.init(params), params)
@@ -82,7 +81,7 @@ def test_an_equinox_module_is_a_mask_although_it_can_be_called():
 def test_a_mask_sees_whole_tables_and_the_other_partitions(wrap):
     params, batch = recommender(400), BATCHES[0]
     mask = {"table": True, "kernel": False, "bias": False}
-    expected = first_update(params, recommender_loss, batch, weight_decay=DECAY, mask=mask)
+    expected = first_update(params, recommender_loss, batch, sparse=True, weight_decay=DECAY, mask=mask)
     options = {"weight_decay": DECAY, "mask": lambda p: jax.tree.map(lambda x: len(x) == 400, p)}
     if wrap == "lazy":
         tx = kj.lazy(kj.kfac(0.1, recommender_loss, batch, **options))
@@ -129,8 +128,8 @@ def stepper(**options):
     return tx, {sparse: make_step(tx, linear_loss, sparse) for sparse in (False, True)}
 
 
-IDLE, IDLE_STEPS = stepper(weight_decay=DECAY, decay_idle_rows=True)
-FREE, FREE_STEPS = stepper()
+IDLE, IDLE_STEPS = stepper(weight_decay=DECAY)
+FREE, FREE_STEPS = stepper(decay_idle_rows=False)
 
 
 def with_dense_decay(table, batches):
@@ -178,9 +177,7 @@ def test_no_row_lags_dense_decay_by_more_than_a_lap():
 
 def test_slight_decay_keeps_its_digits_in_a_long_run():
     batch, table, steps = lookups(0, [4], rows=1)[0], jnp.ones((400, 2)), 20_000
-    tx = kj.kfac(
-        lambda t: jnp.where(t < 10_000, 1.0, 1e-5), linear_loss, batch, weight_decay=0.5, decay_idle_rows=True
-    )
+    tx = kj.kfac(lambda t: jnp.where(t < 10_000, 1.0, 1e-5), linear_loss, batch, weight_decay=0.5)
     step = make_step(tx, linear_loss, sparse=True)
     run = jax.jit(lambda *run: jax.lax.fori_loop(0, steps // 2, lambda _, run: step(*run, batch)[:2], run))
     _, state = run(table, tx.init(table))  # a single sum of all this decay would round the next away
@@ -190,7 +187,7 @@ def test_slight_decay_keeps_its_digits_in_a_long_run():
 
 def test_a_rate_that_leaves_nothing_of_a_row_zeroes_it():
     batches, table = lookups(0, [4] * 12, rows=1), jnp.ones((ROWS, 2))
-    tx = kj.kfac(1.0, linear_loss, batches[0], weight_decay=1.0, decay_idle_rows=True)
+    tx = kj.kfac(1.0, linear_loss, batches[0], weight_decay=1.0)
     np.testing.assert_allclose(train(tx, linear_loss, table, batches, sparse=True)[0][1:], 0, atol=1e-6)
 
 
@@ -201,7 +198,7 @@ def test_the_idle_rows_of_every_kind_of_table_decay_unless_masked(sparse):
         {"ids": np.zeros((4, 2), "int32"), "labels": np.arange(4) % 3, "gain": 1.0},
     )
     mask = dict.fromkeys(params, True) | {"users": False}
-    options = {"weight_decay": DECAY, "decay_idle_rows": True, "mask": mask, "blocks": stored.BLOCKS}
+    options = {"weight_decay": DECAY, "mask": mask, "blocks": stored.BLOCKS}
     tx = kj.kfac(0.1, stored.every_loss, batch, **options)
     after, *_ = train(tx, stored.every_loss, params, [batch] * 10, sparse)  # a lap, or two of the bags
     np.testing.assert_array_equal(after["users"][1:], params["users"][1:])
@@ -236,12 +233,12 @@ def test_the_option_changes_through_migrate():
     chex.assert_trees_all_close(kj.migrate(idle, FREE.init(table)), state, rtol=1e-6)
 
 
-def test_lazy_around_the_sweep_is_refused_and_its_remedy_works():
-    batches, table, clip = lookups(0, [4] * 3), normal(0, ROWS, 2), optax.clip_by_global_norm(1e3)
-    with pytest.raises(ValueError, match=r"decay_idle_rows.*optax.chain\(kj.lazy"):
-        train(kj.lazy(optax.chain(clip, IDLE)), linear_loss, table, batches, sparse=True)
-    chained, alone = (
+@pytest.mark.parametrize("size", [4, 30], ids=["swept", "whole"])
+def test_lazy_around_a_whole_chain_decays_the_idle_rows_too(size):
+    batches, table, clip = lookups(0, [size] * 8), normal(0, ROWS, 2), optax.clip_by_global_norm(1e3)
+    inside, alone = (
         train(tx, linear_loss, table, batches, sparse=True)[0]
-        for tx in (optax.chain(kj.lazy(clip), IDLE), IDLE)
+        for tx in (kj.lazy(optax.chain(clip, IDLE, optax.scale_by_schedule(lambda _: 1.0))), IDLE)
     )
-    np.testing.assert_allclose(chained, alone, atol=1e-6)
+    np.testing.assert_allclose(inside, alone, atol=1e-6)
+    assert (inside != table).all()

@@ -125,13 +125,13 @@ def test_the_options_and_the_aux_arrive_and_a_step_compiles_once():
         optimizer.update(model, grads, batch=batch)
         return aux
 
-    model, options = Ranker(400), {"has_aux": True, "weight_decay": 1.0, "decay_idle_rows": True}
+    model, options = Ranker(400), {"has_aux": True, "weight_decay": 1.0}
     options |= {"mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p), "blocks": {"head/kernel": "none"}}
     optimizer = kj.nnx.Optimizer(model, 0.03, with_aux, jax.eval_shape(lambda: BATCHES[0]), **options)
     assert [step(model, optimizer, batch)["size"] for batch in BATCHES] == [16] * 6 and len(traces) == 1
     left = model.items.embedding[...] / Ranker(400).items.embedding[...]
     np.testing.assert_allclose(left[6 * 64 - 1], 0.97**6, rtol=1e-5)  # 64 lookups a step
-    assert "head/kernel" not in kj.diagnostics(optimizer)["condition_number"]
+    assert "head/kernel" not in kj.diagnostics(optimizer, every_step=False)["condition_number"]
     assert kj.diagnostics(optimizer, every_step=True)["step_size"]["items/embedding"] > 0
 
 
@@ -149,9 +149,7 @@ def test_a_row_sparse_step_makes_no_temporary_as_long_as_the_table():
 def test_a_run_resumes_from_orbax_bit_for_bit(tmp_path):
     def build(seed):
         model = Ranker(seed=seed)
-        return model, kj.nnx.Optimizer(
-            model, 0.03, loss_fn, BATCHES[0], weight_decay=0.1, decay_idle_rows=True
-        )
+        return model, kj.nnx.Optimizer(model, 0.03, loss_fn, BATCHES[0], weight_decay=0.1)
 
     step, run = nnx.jit(sparse_step), build(0)
     for batch in BATCHES[:4]:

@@ -291,7 +291,7 @@ def test_on_a_cpu_a_step_calls_no_lapack_and_diagnostics_take_one_matrix_at_a_ti
     tx = kj.kfac(0.03, loss_fn, x)
     step = jax.jit(lambda w: tx.update(w, tx.init(w), w, batch=x)[1].stacks)
     assert "@lapack" not in jax.export.export(step, platforms=["cpu"])(experts).mlir_module()
-    report = jax.jit(lambda w: kj.diagnostics(tx.update(w, tx.init(w), w, batch=x)[1]))
+    report = jax.jit(lambda w: kj.diagnostics(tx.update(w, tx.init(w), w, batch=x)[1], every_step=False))
     text = jax.export.export(report, platforms=["cpu"])(experts).mlir_module()
     operands = re.findall(r"custom_call @lapack_.*: \(tensor<([\dx]+)xf32>", text)
     assert set(operands) == {"4x4", "5x5"}

@@ -1,7 +1,5 @@
 """The method, and the optimizer in a training loop."""
 
-import functools
-
 import chex
 import flax.linen as nn
 import jax
@@ -12,6 +10,7 @@ import pytest
 from flax import nnx
 
 import kfac_jax_port as kj
+from tests import stored
 from tests.support import (
     TEXTBOOK,
     cross_entropy,
@@ -67,14 +66,6 @@ def test_one_undamped_exact_step_solves_least_squares(x64, reduce):
     np.testing.assert_allclose(np.r_[params["w"], params["b"][None]], solution, atol=1e-9)
 
 
-def test_the_rate_is_the_rms_change_of_each_layers_output_in_the_plain_update():
-    params, tx = recommender(), kj.kfac(0.1, loss_fn, BATCH, momentum=0.0, orthogonalize=False)
-    update = first_update(tx, loss_fn, params, BATCH)
-    hidden = jnp.tanh(params["table"][BATCH["ids"]]).reshape(16, -1)
-    assert rms(hidden @ update["kernel"] + update["bias"]) == pytest.approx(0.1, rel=1e-4)
-    assert rms(update["table"][BATCH["ids"]]) == pytest.approx(0.3, rel=1e-4)
-
-
 def output_change(x, step):
     """In RMS, with room for the share of an input that a factor of so few rows has not seen."""
     rows, inputs = x.shape
@@ -82,30 +73,25 @@ def output_change(x, step):
     return (rms(x @ step) ** 2 + unseen) ** 0.5
 
 
-def test_the_rate_is_the_rms_change_of_each_layers_output():
+@pytest.mark.parametrize("orthogonalize", [True, False])
+def test_the_first_step_changes_each_layers_output_by_the_rate(orthogonalize):
     params = recommender()
-    update = first_update(kj.kfac(0.1, loss_fn, BATCH, table_scale=3.0), loss_fn, params, BATCH)
+    update = first_update(kj.kfac(0.1, loss_fn, BATCH, orthogonalize=orthogonalize), loss_fn, params, BATCH)
     inputs = np.c_[jnp.tanh(params["table"][BATCH["ids"]]).reshape(16, -1), np.ones(16)]
     step = np.r_[update["kernel"], update["bias"][None]]
     assert output_change(inputs, step) == pytest.approx(0.1, rel=1e-4)
     assert rms(update["table"][np.unique(BATCH["ids"])]) == pytest.approx(0.3, rel=1e-4)
 
 
-def test_the_plain_updates_momentum_is_a_nesterov_average_that_tables_do_not_get():
-    params, plain = recommender(), kj.scale_by_kfac(loss_fn, BATCH)
-    full = kj.kfac(0.1, loss_fn, BATCH, momentum=0.6, table_scale=2.0, weight_decay=0.5, orthogonalize=False)
-    plain_state, state, average = plain.init(params), full.init(params), 0
-    for batch in BATCHES[:3]:
-        grads = jax.grad(loss_fn)(params, batch)
-        direction, plain_state = plain.update(grads, plain_state, params, batch=batch)
-        update, state = full.update(grads, state, params, batch=batch)
-        average = 0.6 * average + 0.4 * direction["kernel"]
-        expected = -0.1 * (0.6 * average + 0.4 * direction["kernel"] + 0.5 * params["kernel"])
-        np.testing.assert_allclose(update["kernel"], expected, atol=1e-6)
-        touched = np.isin(np.arange(40), batch["ids"])[:, None]
-        np.testing.assert_allclose(
-            update["table"], -0.1 * (2 * direction["table"] + 0.5 * params["table"] * touched), atol=1e-6
-        )
+@pytest.mark.parametrize(
+    "options", [{}, {"orthogonalize": False}, {"normalize": False, "absolute_damping": 1.0}]
+)
+def test_scale_by_kfac_is_kfac_without_momentum_or_the_rate(options):
+    batches, options = stored.with_gain(stored.BATCHES[:6]), options | {"blocks": stored.BLOCKS}
+    core = optax.chain(kj.scale_by_kfac(stored.every_loss, batches[0], **options), optax.scale(-0.03))
+    whole = kj.kfac(0.03, stored.every_loss, batches[0], momentum=0.0, table_scale=1.0, **options)
+    ends = [train(tx, stored.every_loss, stored.every_kind(), batches)[0] for tx in (core, whole)]
+    chex.assert_trees_all_close(*ends, atol=1e-5)
 
 
 def test_chained_between_clipping_and_a_schedule_equals_the_steps_by_hand():
@@ -206,7 +192,7 @@ def test_under_a_partition_only_its_own_leaves_change_and_have_factors(rest):
     np.testing.assert_allclose(updates["kernel"], alone, atol=1e-6)
     expected = grads if rest == "masked" else other.update(grads, other.init(params))[0]
     np.testing.assert_allclose(updates["table"], expected["table"])
-    assert list(kj.diagnostics(state)["condition_number"]) == ["kernel"]
+    assert list(kj.diagnostics(state, every_step=False)["condition_number"]) == ["kernel"]
     with pytest.raises(ValueError, match="all_params"):
         tx.update(grads, state, params, batch=BATCH)
 
@@ -229,44 +215,18 @@ def test_dtypes_are_stable(dtype, wide, sparse):
         assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(state)}
 
 
-# Kernels on either side of each limit: 1,024 outputs, and 8 outputs for each input.
-HEADS = {(2, 1024): 1, (2, 1025): 3, (129, 1032): 1, (129, 1033): 3}
+def test_a_decoder_of_any_width_changes_its_logits_by_the_rate_and_a_tied_one_by_table_scale():
+    def loss(p, batch):
+        x, ids = batch
+        logits = [x @ kernel for kernel in p["heads"]] + [p["tied"][ids] @ p["tied"].T]
+        return sum(cross_entropy(own, ids[::-1]).mean() for own in logits)
 
-
-def heads_loss(p, batch):
-    x, ids = batch
-    logits = [x[:, : len(kernel)] @ kernel for kernel in p["heads"]] + [p["tied"][ids] @ p["tied"].T]
-    return sum(cross_entropy(own, ids[::-1]).mean() for own in logits)
-
-
-def heads_update(make):
-    params = {"heads": [normal(0, *shape) / 9 for shape in HEADS], "tied": normal(1, 5, 2)}
-    batch = normal(2, 4, 129), jnp.arange(4)
-    tx = make(heads_loss, batch, blocks={"heads": "kronecker:full,diagonal"})
-    return first_update(tx, heads_loss, params, batch), params, batch
-
-
-def test_a_decoder_changes_its_logits_by_3_times_the_rate_and_a_tied_one_by_table_scale():
-    update, params, (x, ids) = heads_update(functools.partial(kj.kfac, 0.1, momentum=0.0, table_scale=5.0))
-    changes = [output_change(x[:, : len(kernel)], kernel) / 0.1 for kernel in update["heads"]]
-    assert changes == pytest.approx(list(HEADS.values()), rel=1e-3)
+    params = {"heads": [normal(0, 2, width) / 9 for width in (1024, 1025)], "tied": 2 * normal(1, 5, 2)}
+    x, ids = batch = normal(2, 4, 2), jnp.arange(4)
+    tx = kj.kfac(0.1, loss, batch, momentum=0.0, table_scale=5.0, blocks={"heads": "kronecker:full,diagonal"})
+    update = first_update(tx, loss, params, batch)
+    assert [output_change(x, kernel) for kernel in update["heads"]] == pytest.approx([0.1, 0.1], rel=1e-3)
     assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 5, rel=1e-3)
-
-
-def test_in_the_plain_update_a_tied_decoder_steps_twice_as_far():
-    make = functools.partial(kj.kfac, 0.1, momentum=0.0, table_scale=5.0, orthogonalize=False)
-    update, params, (x, ids) = heads_update(make)
-    changes = [rms(x[:, : len(kernel)] @ kernel) / 0.1 for kernel in update["heads"]]
-    assert changes == pytest.approx(list(HEADS.values()), rel=1e-3)
-    assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 2 * 5, rel=1e-3)
-
-
-def test_without_normalize_a_decoder_steps_no_farther():
-    update = heads_update(functools.partial(kj.kfac, 1.0, momentum=0.0, table_scale=5.0, normalize=False))[0]
-    direction = heads_update(functools.partial(kj.scale_by_kfac, normalize=False))[0]
-    assert [
-        rms(u) / rms(d) for u, d in zip(*map(jax.tree.leaves, (update, direction)), strict=True)
-    ] == pytest.approx([1, 1, 1, 1, 5], rel=1e-4)
 
 
 def test_a_schedule_may_be_a_pytree():
@@ -332,7 +292,7 @@ def test_diagnostics_give_the_condition_number_of_the_damped_block():
         return kj.losses.l2_loss(x @ w).mean()
 
     state = train(kj.scale_by_kfac(loss, x, **TEXTBOOK), loss, jnp.ones(2), [x])[1]
-    assert kj.diagnostics(state)["condition_number"]["params"] == pytest.approx(9, rel=1e-4)
+    assert kj.diagnostics(state, every_step=False)["condition_number"]["params"] == pytest.approx(9, rel=1e-4)
 
 
 def _update(state_of=None, **changes):

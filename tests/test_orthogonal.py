@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from kfac_jax_port._rules.orthogonal import orthogonalize
+from kfac_jax_port._rules.orthogonal import Gram, Operands, orthogonalize
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("precision")
@@ -17,7 +17,26 @@ SEEDS, RANKS, SCALES = (
     st.integers(1, 12),
     st.sampled_from(10.0 ** np.arange(-20, 21, 5)),
 )
-COMPILED = jax.jit(orthogonalize)
+
+
+@jax.jit
+def polar(matrices, *inverses):
+    """On the first step, where the running mean of the Gram matrix is this one's."""
+    groups, side = len(matrices), min(matrices.shape[1:])
+    gram, unit = (
+        Gram(jnp.zeros((groups, side, side)), jnp.zeros(groups)),
+        abs(matrices).max((1, 2), keepdims=True),
+    )
+    return orthogonalize(Operands(matrices / unit, *inverses, gram, jnp.ones(groups)))[:2]
+
+
+def by_svd(M, A_inverse, G_inverse):
+    before, after = reference.root(A_inverse), reference.root(G_inverse)
+    left, x, right = np.linalg.svd(before @ M @ after, full_matrices=False)
+    x /= np.linalg.norm(x)
+    for _ in range(2):
+        x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
+    return before @ (left * x @ right) @ after
 
 
 def of_rank(rng, rank, *shape):
@@ -47,16 +66,16 @@ def test_each_group_equals_the_polynomial_of_its_singular_values(inputs, outputs
     matrices = np.stack([size * of_rank(rng, rank, inputs, outputs) for size in (scale, 1 / scale)])
     inverses = [np.stack([inverse_factor(rng, *side) for _ in matrices]) for side in sides]
     stored = [x if own else x.diagonal(0, 1, 2) for x, (_, own) in zip(inverses, sides, strict=True)]
-    steps, changes, _ = map(np.float64, COMPILED(*map(np.float32, (matrices, *stored))))
+    steps, changes = map(np.float64, polar(*map(np.float32, (matrices, *stored))))
     for step, change, matrix, A_inverse, G_inverse in zip(steps, changes, matrices, *inverses, strict=True):
-        expected = reference.orthogonalized(matrix, A_inverse, G_inverse)
+        expected = by_svd(matrix, A_inverse, G_inverse)
         np.testing.assert_allclose(unit(step), unit(expected), atol=1e-3)
         assert change == pytest.approx(np.sum(step * np.linalg.solve(A_inverse, step)), rel=1e-3)
 
 
 def test_singular_values_that_differ_twenty_times_end_within_a_factor_of_three():
     values = np.geomspace(1, 0.05, 8)
-    step, *_ = COMPILED(np.diag(values)[None], np.ones((1, 8)), np.ones((1, 8)))
+    step, *_ = polar(np.diag(values)[None], np.ones((1, 8)), np.ones((1, 8)))
     assert 0 < np.diag(step[0]).max() < 3 * np.diag(step[0]).min()
 
 

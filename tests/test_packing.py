@@ -103,8 +103,8 @@ def test_counts_are_rescaled_between_refreshes_with_no_change_to_the_step():
     tx = kj.kfac(0.03, loss_fn, batches[0])
     params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)  # step 5 has no refresh
     (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
-    counts, unit = jax.tree.map(lambda x: x * 2.0**60, (stack.counts, stack.unit))
-    late = state._replace(stacks={name: stack._replace(counts=counts, unit=unit)})
+    rows = jax.tree.map(lambda x: x.at[:, 0].multiply(2.0**60), stack.rows)
+    late = state._replace(stacks={name: stack._replace(rows=rows, unit=stack.unit * 2.0**60)})
     chex.assert_trees_all_close(step(params, late, batches[5]), step(params, state, batches[5]), atol=1e-6)
 
 

@@ -9,7 +9,7 @@ import scipy.sparse
 
 import kfac_jax_port as kj
 from kfac_jax_port._optimizer import refresh
-from kfac_jax_port._rules import orthogonal
+from kfac_jax_port._rules import kronecker
 from tests.support import (
     densify,
     make_step,
@@ -56,7 +56,8 @@ def test_conjugate_gradients_reach_the_normal_equations(platform):
 
 def test_small_layers_that_are_padded_to_one_shape_step_as_they_do_alone(platform, monkeypatch):
     params = [
-        0.5 * normal(i, *shape) for i, shape in enumerate([(3, 9), (9, 5), (5, 5), (5, 5), (5, 1), (1, 4)])
+        0.5 * normal(i, *shape)
+        for i, shape in enumerate([(3, 9), (9, 5), (5, 5), (5, 5), (5, 1), (1, 4), (4, 6)])
     ]
 
     def loss_fn(params, x):
@@ -69,7 +70,7 @@ def test_small_layers_that_are_padded_to_one_shape_step_as_they_do_alone(platfor
         return jax.jit(tx.update)(jax.grad(loss_fn)(params, x), tx.init(params), params, batch=x)[0]
 
     together = updates()
-    monkeypatch.setattr(orthogonal, "_SMALL_SIDE", 0)
+    monkeypatch.setattr(kronecker, "_SMALL_SIDE", 0)
     chex.assert_trees_all_close(together, updates(), rtol=1e-3, atol=1e-4)
 
 

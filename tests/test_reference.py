@@ -16,21 +16,18 @@ BLOCKS = {
     "table": reference.Table,
     "tied": reference.TiedTable,
     "scale": reference.LoneScale,
+    "first": reference.FirstLayer,
     "dense": reference.Dense,
     "odd": reference.Fallback,
-}
-ORTHOGONAL_BLOCKS = BLOCKS | {
-    "table": reference.EvenTable,
-    "tied": reference.LightTiedTable,
-    "scale": reference.Elementwise,
-    "dense": reference.Orthogonal,
 }
 EVERY_OPTION = {"damping": 0.3, "absolute_damping": 1e-3, "decay": 0.5, "update_every": 3, "invert_every": 5}
 EVERY_OPTION |= {"momentum": 0.93, "weight_decay": 0.1, "table_scale": 1.5}
 
 
 def loss_fn(p, batch):
-    hidden = jnp.tanh(p["table"][batch["ids"]] + p["tied"][batch["words"]]) * p["scale"]
+    hidden = (
+        jnp.tanh(p["table"][batch["ids"]] + p["tied"][batch["words"]] + batch["x"] @ p["first"]) * p["scale"]
+    )
     hidden = jnp.tanh(hidden @ p["kernel"] + p["bias"]) @ jnp.sin(p["odd"])
     return cross_entropy(hidden @ p["tied"].T, batch["labels"]).mean() * batch["weight"]
 
@@ -40,6 +37,7 @@ def as_matrices(p):
         "table": p["table"],
         "tied": p["tied"].T,
         "scale": p["scale"][None],
+        "first": p["first"],
         "dense": np.r_[p["kernel"], p["bias"][None]],
         "odd": p["odd"],
     }
@@ -48,7 +46,7 @@ def as_matrices(p):
 def model(estimator, W, batch):
     """`loss_fn`, differentiated by hand."""
     ids, words = np.eye(ROWS)[batch["ids"]], np.eye(WORDS)[batch["words"]]
-    x = np.tanh(ids @ W["table"] + words @ W["tied"].T)
+    x = np.tanh(ids @ W["table"] + words @ W["tied"].T + batch["x"] @ W["first"])
     a = np.c_[x * W["scale"], np.ones(BATCH)]
     h = np.tanh(a @ W["dense"])
     top = h @ np.sin(W["odd"])
@@ -66,6 +64,7 @@ def model(estimator, W, batch):
         "table": ids.T @ lookup,
         "tied": top.T @ logits + lookup.T @ words,
         "scale": scale.sum(0, keepdims=True),
+        "first": batch["x"].T @ lookup,
         "dense": a.T @ dense,
         "odd": h.T @ logits @ W["tied"].T * np.cos(W["odd"]),
     }
@@ -78,6 +77,7 @@ def model(estimator, W, batch):
         "table": (ids, lookup),
         "tied": (top, logits, words, lookup),
         "scale": (x, scale),
+        "first": (batch["x"], lookup),
         "dense": (a, dense),
         "odd": (),
     }
@@ -94,19 +94,20 @@ def rate(t):
         ("exact", True, {}),
         ("empirical", False, EVERY_OPTION),
         ("exact", True, {"orthogonalize": False}),
-        ("empirical", False, EVERY_OPTION | {"orthogonalize": False}),
+        ("empirical", False, {"absolute_damping": 0.01, "normalize": False, "weight_decay": 0.1}),
         (
             "empirical",
             True,
-            {"damping": 0.0, "absolute_damping": 0.1, "normalize": False, "weight_decay": 0.1},
+            {"damping": 0.0, "absolute_damping": 0.1, "normalize": False, "weight_decay": 0.1}
+            | {"decay_idle_rows": False},
         ),
     ],
-    ids=["defaults", "every option", "plain", "plain with every option", "textbook"],
+    ids=["defaults", "every option", "not orthogonalized", "not sized", "textbook"],
 )
 def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
     rng = np.random.default_rng(0)
     shapes = {"table": (ROWS, WIDTH), "tied": (WORDS, WIDTH), "scale": (WIDTH,)}
-    shapes |= {"kernel": (WIDTH, 5), "bias": (5,), "odd": (5, WIDTH)}
+    shapes |= {"kernel": (WIDTH, 5), "bias": (5,), "odd": (5, WIDTH), "first": (3, WIDTH)}
     params = {name: rng.normal(0, 0.6, shape) for name, shape in shapes.items()}
     batches = [
         {"ids": ids, "words": words, "labels": (ids + words) % WORDS, "weight": 1.0}
@@ -114,11 +115,12 @@ def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
             rng.zipf(1.5, (40, BATCH)) % ROWS, rng.integers(0, WORDS, (40, BATCH)), strict=True
         )
     ]
+    for batch in batches:  # a large feature, a small one and a constant one
+        batch["x"] = rng.normal(size=(BATCH, 3)) * [2, 0.01, 0] + [0, 0, 0.01]
     o = SimpleNamespace(**reference.DEFAULTS | options)
-    if o.normalize:  # one gradient to be clipped, and one that makes the factors stale, twice
+    if o.normalize:  # one gradient that is large, and one that is clipped and makes the factors stale, twice
         batches[21]["weight"], batches[26]["weight"] = 8.0, 1e4
-    kinds = ORTHOGONAL_BLOCKS if o.orthogonalize and o.normalize else BLOCKS
-    blocks = {name: kind(o) for name, kind in kinds.items()}
+    blocks = {name: kind(o) for name, kind in BLOCKS.items()}
     expected = reference.train(
         blocks, as_matrices(params), functools.partial(model, estimator), batches, rate, o
     )
@@ -130,4 +132,4 @@ def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
         for name, ours in as_matrices(params).items():
             np.testing.assert_allclose(ours, weights[name], atol=2e-6, err_msg=f"{name} after step {t}")
     if o.normalize:  # or these rules would go unchecked
-        assert blocks["table"].capped and blocks["dense"].clips > 1 and blocks["dense"].restarts
+        assert all(block.clips for block in blocks.values()) and blocks["dense"].restarts > 1

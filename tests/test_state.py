@@ -159,4 +159,4 @@ def test_a_new_kind_of_block_is_one_class_and_one_entry(monkeypatch):
     row = kj.describe(recommender_loss, start, BATCHES[0], blocks=blocks)["table"]
     assert (row.block, row.state_bytes) == ("sign", 4)
     assert kj.migrate(state, tx.init(recommender(41))).stacks["table"].calls == 1
-    assert list(kj.diagnostics(state)["condition_number"]) == ["kernel"]
+    assert list(kj.diagnostics(state, every_step=False)["condition_number"]) == ["kernel"]

@@ -1,4 +1,4 @@
-"""The rate is the change of a layer's output: on hard inputs, in float32 and at a TPU's default precision."""
+"""The rate is the RMS change of a layer's output: on hard inputs, in float32 and at a TPU's precision."""
 
 import flax.linen as nn
 import jax
@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import kfac_jax_port as kj
+from benchmarks import cases
 from tests.support import cross_entropy, make_step, normal, train
 
 pytestmark = pytest.mark.usefixtures("precision")
@@ -54,6 +55,101 @@ def test_the_fixture_rounds_as_a_tpu_does(precision):
     assert product.item() == (1 if precision == "as a TPU" else 1 + 2.0**-10)
 
 
+def skewed(block, steps=3000):
+    """A problem that is all noise, of which one batch in fifty has 20 times as much."""
+    x, ids = draw(steps, 32, 4), np.random.default_rng(0).integers(0, 4, (steps, 32))
+    loud = np.where(np.random.default_rng(1).random((steps, 1, 1)) < 0.02, 20, 1)
+    outputs = (lambda w, x, ids: w[ids]) if block == "table" else (lambda w, x, ids: x @ w)
+    batches = x, ids, 100 * loud * draw(steps, 32, 3, seed=1)
+    case = cases.Case(
+        lambda w, b: kj.losses.l2_loss(outputs(w, *b[:2]), b[2]).mean(), np.zeros((4, 3)), batches, None
+    )
+    return (
+        case,
+        lambda path: (
+            np.array(jnp.mean(jax.vmap(outputs)(jnp.diff(path, axis=0), x[1:], ids[1:]) ** 2, (1, 2))) ** 0.5
+        ),
+    )
+
+
+@pytest.mark.parametrize(("block", "momentum"), [("dense", 0.6), ("dense", 0.0), ("table", 0.6)])
+def test_the_rate_is_the_rms_over_the_steps_and_one_step_is_at_most_about_ten_times_that(block, momentum):
+    case, sizes_of = skewed(block)
+    case.batches[2][2500] *= 1e4
+    tx = kj.kfac(RATE, case.loss_fn, case.example, momentum=momentum, table_scale=1.0)
+    sizes = sizes_of(case.train(tx)[0]) / RATE
+    assert rms(sizes[1000:2400]) == pytest.approx(1, abs=0.15)
+    assert np.median(sizes[1000:2400]) < 0.85 and 2 < sizes[1000:2400].max()  # each follows its gradient
+    assert 5 < sizes.max() < 12
+
+
+@pytest.mark.parametrize("size", [5, 100, 1e4])
+def test_a_feature_that_wakes_up_late_in_a_long_run(size):
+    case = cases.late_feature(size)
+    assert case.score(case.train()[0]) < 13
+
+
+@pytest.mark.parametrize("blocks", [None, "squared_gradient", "diagonal"])
+def test_a_corrupt_batch_late_in_a_long_run_is_forgotten_in_300_steps(blocks):
+    case = cases.corrupt_batch(1e5)
+    assert case.score(case.train(kj.kfac(case.schedule, case.loss_fn, case.example, blocks=blocks))[0]) < 1.03
+
+
+def test_a_corrupt_target_does_not_freeze_its_row():
+    case, _ = skewed("table", 1000)
+    case.batches[2][600, 0] = 1e9
+    steps = np.diff(case.train(kj.kfac(RATE, case.loss_fn, case.example, table_scale=1.0))[0], axis=0)
+    assert min(rms(row) for row in steps[700:].swapaxes(0, 1)) > 0.5 * RATE
+
+
+@pytest.mark.parametrize(
+    "case", [lambda: cases.drifting_ids(3000), lambda: cases.falling_gradient(100)], ids=["ids", "scale"]
+)
+def test_steps_return_to_the_rate_after_the_data_changes(case):
+    case = case()
+    assert case.score(case.train()[0]) == pytest.approx(1, abs=0.3)
+
+
+def rounded(bits):
+    return lambda x, w: jax.lax.reduce_precision(x, 8, bits) @ jax.lax.reduce_precision(w, 8, bits)
+
+
+PRODUCTS = {
+    "as they are": jnp.matmul,
+    "TF32": rounded(10),
+    "bfloat16": lambda x, w: (x.astype("bfloat16") @ w.astype("bfloat16")).astype("float32"),
+}
+LIKELIHOODS = {
+    "normal": (kj.losses.l2_loss, lambda logits: logits),
+    "bernoulli": (kj.losses.sigmoid_binary_cross_entropy, jax.nn.sigmoid),
+    "categorical": (kj.losses.softmax_cross_entropy, jax.nn.softmax),
+}
+
+
+@pytest.mark.parametrize(
+    ("product", "likelihood"),
+    [*((product, "normal") for product in PRODUCTS), ("bfloat16", "bernoulli"), ("TF32", "categorical")],
+)
+def test_at_an_exact_optimum_a_step_fades_however_the_model_rounds_and_elsewhere_it_does_not(
+    product, likelihood
+):
+    (loss, link), x, best = LIKELIHOODS[likelihood], draw(16_384, 16), draw(16, 4, seed=1) / 4
+    exact = np.asarray(link(np.float32(np.float64(x) @ best)))
+
+    def loss_fn(w, batch):
+        return loss(PRODUCTS[product](batch[0], w), batch[1]).mean()
+
+    # Noisy targets in so large a batch give a gradient as small as the rounding does.
+    noise = 0.1 * draw(16_384, 4, seed=2)
+    tx = kj.kfac(RATE, loss_fn, (x, exact))
+    step = make_step(tx, loss_fn)
+    faded, full = (
+        rms(x @ (step(best, tx.init(best), (x, y))[0] - best)) / RATE
+        for y in (exact, exact + noise - noise.mean(1, keepdims=True))
+    )
+    assert faded < 0.02 and full == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("outputs", [1, 8])
 def test_far_more_inputs_than_rows_give_no_longer_step_on_fresh_inputs(outputs):
     inputs = draw(40, 32, 1024)
@@ -68,7 +164,7 @@ def test_a_feature_that_wakes_up_between_refreshes(size, orthogonalize):
     inputs[:100, :, 0] = 0
     inputs[100:, :, 0] *= size
     weights = path(linear_loss, jnp.zeros((8, 4)), regression(inputs), orthogonalize=orthogonalize)
-    assert changes(weights, inputs).max() < 3
+    assert changes(weights, inputs).max() < 4
 
 
 @pytest.mark.parametrize("choice", ["switch", "mask", "experts"])

@@ -32,21 +32,21 @@ def squares(table, ids):
 @pytest.mark.parametrize("rows", [10, 40, 5000], ids=["small", "medium", "hashed"])
 def test_dense_and_row_sparse_gradients_give_the_same_parameters(rows):
     batches, start = recommender_batches(25, rows=min(rows, 60)), recommender(rows)
-    tx = kj.kfac(0.03, recommender_loss, batches[0], weight_decay=0.1)
+    tx = kj.kfac(0.03, recommender_loss, batches[0], weight_decay=0.1, decay_idle_rows=False)
     dense, sparse = (train(tx, recommender_loss, start, batches, sparse=form)[0] for form in (False, True))
     chex.assert_trees_all_close(dense, sparse, atol=1e-5)
     for params in (dense, sparse):
         np.testing.assert_array_equal(params["table"][60:], start["table"][60:])
 
 
-def test_a_tables_first_step_divides_by_the_counts_and_caps_a_far_row(x64):
-    ids, table = np.array([0] * 12 + [1] * 3 + [2]), jnp.array([[5.0], [-4.0], [400.0], [9.0]])
-    # A row's gradient is n·row / 16. Over n + 3 that is as 4 : −2 : 100, with a mean square of 10,204 / 16
-    # over the lookups. So the cap is twice its root, and then the mean square is (12·16 + 3·4 + 2,551) / 16.
-    expected = np.array([4, -2, np.sqrt(2551), 0]) / np.sqrt(2755 / 16)
+def test_a_tables_first_step_divides_by_the_counts_and_by_each_rows_own_size(x64):
+    ids, table = np.array([0] * 4 + [1]), jnp.array([[1.0], [-3.0], [9.0]])
+    # The gradients are as 4 : −3, so a lookup's squares are 4 and 9, and e = (4/4 + 9) / (1/4 + 1) = 8.
+    sizes = (3 + np.array([4, 9]) / 8) / 4
+    expected = np.array([4, -3]) / np.sqrt(sizes * [4 + 1, 1 + 1])
     tx = kj.scale_by_kfac(squares, ids)
     ours = tx.update(jax.grad(squares)(table, ids), tx.init(table), table, batch=ids)[0]
-    np.testing.assert_allclose(ours[:, 0], expected, rtol=1e-6)
+    np.testing.assert_allclose(ours[:, 0], [*expected / np.sqrt(np.mean(expected**2)), 0], rtol=1e-6)
 
 
 def test_repeated_ids_add_up_in_one_update():
@@ -120,7 +120,9 @@ def test_a_lookup_under_stop_gradient_moves_nothing(frozen, sparse):
         return kj.losses.l2_loss(frozen(p["table"], ids) @ p["w"]).mean()
 
     start, ids = {"table": normal(0, 9, 2), "w": normal(1, 2)}, jnp.arange(4)
-    params = train(kj.kfac(0.1, loss_fn, ids, weight_decay=0.1), loss_fn, start, [ids] * 2, sparse)[0]
+    params = train(
+        kj.kfac(0.1, loss_fn, ids, weight_decay=0.1, decay_idle_rows=False), loss_fn, start, [ids] * 2, sparse
+    )[0]
     np.testing.assert_array_equal(params["table"], start["table"])
     assert not np.allclose(params["w"], start["w"])
     assert (kj.sparse_value_and_grad(loss_fn)(start, ids)[1]["table"].ids == 9).all()  # none that counts
@@ -140,10 +142,11 @@ class Tower(nn.Module):
     ("make", "dtype"),
     [
         (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01), "float32"),
-        (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01, decay_idle_rows=True), "float32"),
+        (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01, decay_idle_rows=False), "float32"),
         (lambda *args: kj.kfac(0.03, *args), "bfloat16"),
         (lambda *args: kj.kfac(0.03, *args, blocks={"params/Embed_0": "none"}), "float32"),
         (lambda *args: kj.lazy(optax.chain(optax.clip_by_global_norm(1), kj.kfac(0.03, *args))), "float32"),
+        (lambda *args: kj.lazy(kj.kfac(0.03, *args, weight_decay=0.01)), "float32"),
         (lambda *_: kj.lazy(optax.adamw(0.1)), "float32"),
     ],
 )
@@ -160,10 +163,10 @@ def test_a_step_makes_no_temporary_as_long_as_a_table(make, dtype):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
 
 
-def test_the_state_is_one_float_a_row_and_the_width_squared():
+def test_the_state_is_four_floats_a_row_and_the_width_squared():
     table = jax.ShapeDtypeStruct((100_000, 64), "float32")
     state = jax.eval_shape(kj.kfac(0.03, squares, jnp.arange(4)).init, table)
-    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 100_000 - 2 * 64**2 < 20
+    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 400_000 - 2 * 64**2 < 30
 
 
 def test_lazy_adam_moves_the_row_that_was_looked_up_and_no_other():

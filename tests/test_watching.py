@@ -48,10 +48,9 @@ def test_the_global_norm_makes_nothing_as_long_as_the_table():
             lambda *args, **kwargs: kj.kfac(optax.linear_schedule(0.1, 0, 9), *args, momentum=0, **kwargs),
             True,
         ),
-        (lambda *args, **kwargs: kj.kfac(0.1, *args, momentum=0, orthogonalize=False, **kwargs), False),
-        (kj.scale_by_kfac, True),
+        (kj.scale_by_kfac, False),
     ],
-    ids=["default", "plain", "scale_by_kfac"],
+    ids=["default", "scale_by_kfac"],
 )
 def test_a_blocks_step_size_is_the_norm_of_its_update_and_outlasts_a_skipped_step(make, sparse):
     params, batches = stored.every_kind(), stored.with_gain(stored.BATCHES[:2])
@@ -62,7 +61,7 @@ def test_a_blocks_step_size_is_the_norm_of_its_update_and_outlasts_a_skipped_ste
     _, state, _ = step(params, state, stored.with_gain(batches, np.nan)[0])
     changes = optax.tree.sub(after, params)
     expected = {f"layers/{i}/kernel": own for i, own in enumerate(changes.pop("layers"))} | changes
-    report = kj.diagnostics(state, every_step=True)
+    report = kj.diagnostics(state)
     assert (report["steps"], report["skipped_steps"]) == (2, 1)
     assert jax.tree.map(float, report["step_size"]) == pytest.approx(
         {n: float(optax.tree.norm(x)) for n, x in expected.items()}, rel=1e-3
@@ -82,7 +81,7 @@ def test_a_refresh_off_the_schedule_counts_once_and_for_the_block_that_set_it_of
     for t in range(10):  # step 8 has a refresh anyway
         size = 1 if t < 6 else 100 if t < 8 else 10_000
         params, state, _ = step(params, state, batch | {"experts": size * batch["experts"]})
-        counts.append(jax.tree.map(int, kj.diagnostics(state, every_step=True)["unscheduled_refreshes"]))
+        counts.append(jax.tree.map(int, kj.diagnostics(state)["unscheduled_refreshes"]))
     assert counts == [{"calm": 0, "experts": int(t >= 6)} for t in range(10)]
 
 
@@ -97,4 +96,4 @@ def test_the_figures_for_every_step_read_no_factor_and_follow_a_vmap():
 
     norms, state = jax.jit(jax.vmap(run))(jnp.array([0.1, 0.3]))
     jax.tree.map(lambda x: x.delete(), (state.stacks, state.velocity))
-    np.testing.assert_allclose(kj.diagnostics(state, every_step=True)["step_size"]["calm"], norms, rtol=1e-5)
+    np.testing.assert_allclose(kj.diagnostics(state)["step_size"]["calm"], norms, rtol=1e-5)

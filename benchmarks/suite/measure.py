@@ -31,6 +31,7 @@ class Result:
     seconds: list[float]
     metrics: list[float]
     curve: list[Point]  # of the first seed
+    calibrations: list[float] = dataclasses.field(default_factory=list)  # if the task has a sigmoid
 
     @property
     def loss(self) -> float:
@@ -110,6 +111,7 @@ def _measure(
             seconds=[own[form].point(task.steps).seconds for own in seeds],
             metrics=[float(task.test_metric(run.params)) for run in runs],
             curve=runs[0].curve,
+            calibrations=[task.calibration(run.params) for run in runs] if task.calibration else [],
         )
 
     results = {form: result(form, runner) for form, runner in forms.items()}

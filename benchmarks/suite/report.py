@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from benchmarks.suite import store
-from benchmarks.suite.measure import Measurement
+from benchmarks.suite.measure import Measurement, Result
 from benchmarks.suite.optimizers import LABELS, label
 from benchmarks.suite.summary import Speedup, overall, spread, summarize
 
@@ -42,6 +42,11 @@ def machine() -> str:
 
 def _mean(values: list[float], style: str) -> str:
     return f"{statistics.fmean(values):{style}} ± {spread(values):{style}}"
+
+
+def _loss(own: Result) -> str:
+    calibration = f" ({statistics.fmean(own.calibrations):.3f})" if own.calibrations else ""
+    return _mean(own.losses, ".4f") + calibration
 
 
 def _ratios(speedup: Speedup | None, is_mean: bool) -> str:
@@ -77,8 +82,8 @@ def _budget_row(m: Measurement) -> list[str]:
         m.task,
         " × ".join(map(str, (m.steps, *m.batch_shape))),
         label(summary.best),
-        _mean(theirs.losses, ".4f"),
-        _mean(ours.losses, ".4f"),
+        _loss(theirs),
+        _loss(ours),
         summary.verdict,
         f"{ours.setting.rate:.2g}",
         f"{m.metric} " + " / ".join(f"{statistics.fmean(own.metrics):.4g}" for own in (theirs, ours)),
@@ -123,7 +128,7 @@ def _runs(m: Measurement) -> str:
                 for name, value in own.setting._asdict().items()
             ),
             _mean(own.seconds, ".3f"),
-            _mean(own.losses, ".4f"),
+            _loss(own),
             _mean(own.metrics, ".4f"),
         ]
         for form, own in m.results.items()
@@ -143,6 +148,7 @@ def write(measurements: list[Measurement], common: dict[str, Any], folder: Path)
         "and counts as twice the budget.",
         "## At the same number of steps",
         table([*header, "test: baseline / K-FAC"], [*map(_budget_row, measurements)]),
+        "In brackets is a sigmoid's predicted rate over the true one, on all of the data.",
         "## Ms a step / seconds to compile / MB of state",
         _costs(measurements),
     ]

@@ -60,7 +60,7 @@ class Runner:
     def _build(self, numbers: jax.Array) -> Any:
         task, setting, steps = self.task, optimizers.Setting(*numbers[:-1]), numbers[-1]
         if self.optimizer == "kfac":
-            decay: Any = {"weight_decay": setting.weight_decay, "decay_idle_rows": task.decays_idle_rows}
+            decay: Any = {"weight_decay": setting.weight_decay}
             rate = optimizers.schedule(setting.rate, steps)
             return kj.kfac(rate, task.loss, self._example, **(decay if task.decays else {}) | self._options)
         tx = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)

@@ -12,6 +12,7 @@ from benchmarks.data import DataError
 
 Params = Any
 Batch = dict[str, Any]
+_PART = 10_000  # examples that are evaluated at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +31,11 @@ class Task:
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
     large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
     decays: bool = False  # it is trained with weight decay
-    decays_idle_rows: bool = False  # K-FAC's then reaches every row, as a dense baseline's does
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
+    calibration: Callable[[Params], Any] | None = (
+        None  # of a sigmoid: predicted over true, on all of the data
+    )
 
     @functools.cached_property
     def _init(self) -> Callable[[jax.Array], Params]:
@@ -86,6 +89,15 @@ def on(function: Callable[[Params, Batch], jax.Array], examples: Batch) -> Calla
     """`function` compiled, on fixed examples. They stay arguments, or XLA would fold them slowly."""
     compiled, examples = jax.jit(function), jax.device_put(examples)
     return lambda params: compiled(params, examples)
+
+
+def calibration(
+    logits: Callable[[Params, Batch], jax.Array], examples: Batch, positives: float
+) -> Callable[[Params], float]:
+    """The sum of the predicted probabilities over `positives`, the sum of the labels."""
+    total, count = jax.jit(lambda params, part: jax.nn.sigmoid(logits(params, part)).sum()), _count(examples)
+    parts = np.array_split(np.arange(count), -(-count // _PART))
+    return lambda params: sum(float(total(params, _take(examples, rows))) for rows in parts) / positives
 
 
 def is_table(path: jax.tree_util.KeyPath) -> bool:

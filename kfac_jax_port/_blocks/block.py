@@ -23,6 +23,7 @@ class Block(NamedTuple):
     can_grow: bool = False  # ids index the parameter's first axis, so it may gain rows there
     gain: float = 1.0  # the constant that a table's rows are multiplied by
     note: str = ""
+    reads_data: bool = False  # its input depends on no parameter. Set for the optimizer alone
 
     @property
     def name(self) -> str:

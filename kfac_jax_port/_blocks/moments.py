@@ -2,10 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
@@ -21,6 +22,19 @@ class Moments(NamedTuple):
     @property
     def mean_input(self) -> jax.Array:
         return factors.ratio(self.input, factors.per_group(self.rows, self.input))
+
+
+class LayerMoments(NamedTuple):
+    """`Moments`, and what tells a feature that is small from one that is rare."""
+
+    input: jax.Array
+    rows: jax.Array
+    output: jax.Array
+    deviations: jax.Array  # Σ |a − its mean| for each feature, if the input is data; else zeros
+
+    @property
+    def mean_input(self) -> jax.Array:
+        return Moments(*self[:3]).mean_input
 
 
 class OutputMoment(NamedTuple):
@@ -63,3 +77,13 @@ class Activations(NamedTuple):
             for layer, live in zip(self.layers, outputs.live, strict=True)
         )
         return Moments(inputs, rows, outputs.moment)
+
+    def deviations(self, totals: Callable[..., jax.Array], outputs: Outputs) -> jax.Array:
+        """Of `LayerMoments`. `totals(layer, taps, live, fn)` adds up `fn` of a use's live rows."""
+
+        def of(layer: Any, live: jax.Array) -> jax.Array:
+            sums = totals(layer, self.taps, live, lambda x: x), live.sum(1, dtype=self.dtype, keepdims=True)
+            mean = factors.ratio(*placement.sum_across(sums, self.axis_name))[:, None]
+            return linear.in_all_groups(layer, totals(layer, self.taps, live, lambda x: jnp.abs(x - mean)))
+
+        return self.total(map(of, self.layers, outputs.live))

@@ -87,7 +87,7 @@ def describe(
     """
     check_estimator(estimator)
     program = trace(loss_fn, params, batch, has_aux)
-    plan = make_plan(program, estimator, read_requests(blocks, params), orthogonalize=True)
+    plan = make_plan(program, estimator, read_requests(blocks, params))
     rows = {row.parameter: row for rule in plan.rules for row in _rows(plan, rule)}
     untrained = ("unknown", "none", "", "", 0, "it has no gradient")
     return Description(

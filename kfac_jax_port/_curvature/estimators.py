@@ -13,6 +13,7 @@ from optax.tree import cast_like
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._curvature.noise import noise_levels
 from kfac_jax_port._curvature.roots import example_axis, hessian_root, random_signs
 from kfac_jax_port._tracing import Program, Value
 from kfac_jax_port._tracing.evaluate import evaluate, probed_function
@@ -141,6 +142,7 @@ class Estimator:
 
     def _seeds(self, outputs: list[jax.Array], scales: list[jax.Array]) -> _Seeds:
         program, marks = self.program, self.program.marks
+        residuals = functools.cache(lambda: _loss_cotangents(program, [x.inputs[1] for x in marks], ())[0])
         if self.name == "untagged":  # the signs matter, as in `logsumexp(z).mean() - z[label].mean()`
             weights, noise = _loss_cotangents(program, self._losses, ())[0], []
             pairs = zip(weights, map(hidden_divisor, self._losses), strict=True)
@@ -148,11 +150,14 @@ class Estimator:
             along = functools.partial(map, operator.mul, roots)
         elif self.name == "empirical":
             weights = example_weights(program)
-            noise = _noise(program, weights, [None] * len(marks))
+            noise = noise_levels(program, weights, [None] * len(marks), residuals)
             along = functools.partial(map, operator.mul, list(map(factors.root, weights)))
         else:
             weights = [w * abs(widened(s)) for w, s in zip(example_weights(program), scales, strict=True)]
-            roots, noise = list(map(factors.root, weights)), _noise(program, weights, outputs)
+            roots, noise = (
+                list(map(factors.root, weights)),
+                noise_levels(program, weights, outputs, residuals),
+            )
             numbered = enumerate(zip(marks, outputs, strict=True))
             signs = [random_signs(*pair, self.seed + index, program.axis_name) for index, pair in numbered]
             along = functools.partial(map, hessian_root, marks, outputs, roots, signs)
@@ -177,21 +182,3 @@ class Estimator:
             spans.append((start, own))
             count = max(count, start + math.prod(own))
         return spans, count
-
-
-def _noise(program: Program, weights: Sequence[jax.Array], predictions: Sequence[Any]) -> list[Any]:
-    """The total weight of the examples. A residual's rounding error grows with the prediction, too."""
-    totals = []
-    for step, weight, prediction in zip(program.marks, weights, predictions, strict=True):
-        distribution, shape = step.params["distribution"], step.outputs[0].shape
-        terms = 1 if distribution == "categorical" else math.prod(shape[1:])
-        total = placement.sum_across(weight.sum() / terms, program.axis_name)
-        if prediction is not None and distribution == "normal":
-            # Of heads that lie side by side the smallest counts, or a huge one would freeze the rest.
-            rows = tuple(range(weight.ndim - (len(shape) > 1)))
-            sums = jnp.where(weight > 0, weight * widened(prediction) ** 2, 0).sum(rows), weight.sum(rows)
-            squares, weights_of_columns = placement.sum_across(sums, program.axis_name)
-            means = factors.ratio(squares, weights_of_columns)
-            total *= jnp.where(weights_of_columns > 0, means, means.max()).min()
-        totals.append(total)
-    return totals

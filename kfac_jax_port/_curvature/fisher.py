@@ -98,7 +98,8 @@ def fisher(
             return {name: densified(g) for name, g in named(grads, is_row_sparse).items()}
 
         statistics = {rule.name: rule.from_gradient(gradient) for rule in plan.rules}
-        statistics |= measure(plan, seed, true_scale=True).statistics
+        found = measure(plan, seed, true_scale=True).statistics
+        statistics |= {b.name: s.for_fisher(found[b.name]) for s in plan.measured for b in s.blocks}
         how = jnp.asarray(reduction(program).is_mean), jnp.asarray(False)
         return Fisher(statistics, example_count(program), *how, tuple(plan.rules), like)
 

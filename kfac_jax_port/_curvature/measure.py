@@ -22,7 +22,7 @@ from kfac_jax_port._tracing.meetings import has_forward_derivative
 class Measurement(NamedTuple):
     statistics: dict[str, Any]  # by block, from its rule's `observe`
     outputs: dict[str, Any]  # and from `observe_outputs`
-    noise: dict[str, jax.Array]  # by block, for each group; see `History`
+    noise: dict[str, jax.Array]  # by block, for each group; see `BlockHistory`
 
 
 def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:

@@ -50,6 +50,10 @@ class Plan:
     def measured(self) -> list[MeasuredRule]:
         return [stack for stack in self.stacks if isinstance(stack, MeasuredRule)]
 
+    @property
+    def sized(self) -> list[Rule]:
+        return [stack for stack in self.stacks if stack.is_sized]
+
     def by_block(self, stacks: Sequence[Rule], groups: jax.Array) -> jax.Array:
         """From a number for each group of `stacks`, each block's sum, in the order of the blocks' names."""
         places = {name: place for place, name in enumerate(sorted(rule.name for rule in self.rules))}
@@ -73,7 +77,6 @@ def make_plan(
     requests: Mapping[str, Request],
     names: Collection[str] | None = None,
     one_batch: bool = False,
-    orthogonalize: bool = False,
 ) -> Plan:
     """The blocks of the parameters `names`, or of all. With `one_batch`, none relies on steps to come."""
     marks, fallback = program.marks, "diagonal" if one_batch else "squared_gradient"
@@ -104,10 +107,15 @@ def make_plan(
             shapes, foldings = kernel.shapes + blocks.pop(bias.name).shapes, (*kernel.foldings, bias.folding)
             blocks[name] = kernel._replace(names=(name, bias.name), shapes=shapes, foldings=foldings)
     layers = {name: usages[name].layers or [whole(name, program.params[name])] for name in blocks}
-    kinds = [kind for kind in _rules.RULES if orthogonalize or not kind.needs_orthogonalize]
-    kinds = [kind for kind in kinds if not (one_batch and getattr(kind, "counts_lookups", False))]
+    for name in (name for name in blocks if not one_batch):
+        blocks[name] = blocks[name]._replace(reads_data=all(map(_reads_data, layers[name])))
+    kinds = [kind for kind in _rules.RULES if not (one_batch and getattr(kind, "counts_lookups", False))]
     rules = [next(rule for kind in kinds if (rule := kind((block,))).suits()) for block in blocks.values()]
     return Plan(program, uses, rules, layers, one_batch)
+
+
+def _reads_data(layer: Layer) -> bool:
+    return isinstance(layer, Lookup) or not any("params" in value.origins for value in layer.operands)
 
 
 def _usage(uses: list[Use], estimator: str) -> _Usage:

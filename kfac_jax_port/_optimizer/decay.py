@@ -53,8 +53,15 @@ class Sweep(NamedTuple):
 
     @classmethod
     def start(cls, table: Any, dtype: Any) -> "Sweep":
-        applied = placement.row_zeros(table, table.shape[0], dtype, on_first_axis=True)
+        applied = placement.row_zeros(table, table.shape[:1], dtype, on_first_axis=True)
         return cls(applied, jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype))
+
+    def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`ids`, then as many rows from the cursor on, with -1 for those among `ids`; and the next cursor."""
+        offsets, left = jnp.arange(len(ids), dtype=jnp.int32), len(self.applied) - self.cursor
+        swept = jnp.where(offsets < left, self.cursor + offsets, -1)
+        swept = write_rows(swept, ids - self.cursor, jnp.full_like(ids, -1), add=False)
+        return jnp.concatenate([ids, swept]), self.cursor + jnp.minimum(len(ids), left)
 
     def due(self, ids: jax.Array) -> jax.Array:
         """What `applied` is for rows that lack no decay."""
@@ -75,7 +82,7 @@ def with_idle_rows(
         ids, cursor = jnp.arange(length, dtype=jnp.int32), jnp.int32(length)
         steps, rows, applied = update.rows if sparse else update, table, sweep.applied
     else:
-        ids, cursor = _with_next_rows(update.ids, sweep.cursor, length)
+        ids, cursor = sweep.with_next_rows(update.ids)
         steps = jnp.concatenate([update.rows, jnp.zeros_like(update.rows)])
         rows, applied = take_rows(table, ids), take_rows(sweep.applied, ids)
 
@@ -94,11 +101,3 @@ def with_idle_rows(
     )
     sweep = Sweep(applied, *(jnp.where(finite, new, old) for new, old in zip(after, sweep[1:], strict=True)))
     return RowSparse(ids, steps, length) if sparse else steps, sweep
-
-
-def _with_next_rows(ids: jax.Array, cursor: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """`ids`, then as many rows from the cursor on, with -1 for those among `ids`; and the next cursor."""
-    offsets, left = jnp.arange(len(ids), dtype=jnp.int32), length - cursor
-    swept = jnp.where(offsets < left, cursor + offsets, -1)
-    swept = write_rows(swept, ids - cursor, jnp.full_like(ids, -1), add=False)
-    return jnp.concatenate([ids, swept]), cursor + jnp.minimum(len(ids), left)

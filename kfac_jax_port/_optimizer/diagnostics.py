@@ -9,19 +9,19 @@ import optax
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._checks import check_flag, with_default_promotion
 from kfac_jax_port._inversion import for_each_matrix
-from kfac_jax_port._optimizer.state import State, entries
+from kfac_jax_port._optimizer.state import KfacState, entries
 from kfac_jax_port._rules.damping import Damped
 from kfac_jax_port._trees import is_box
 
 
 @with_default_promotion
-def diagnostics(state: optax.OptState, *, every_step: bool = False) -> dict[str, Any]:
+def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, Any]:
     """Scalars to log.
 
     Args:
         state: The state of `kfac` or `scale_by_kfac`, or of any chain or wrapper around them.
-        every_step: Whether to give the figures that the state holds ready, which are cheap enough for
-            every step. If false, it decomposes every inverse, so call it now and then.
+        every_step: By default it gives what the state holds ready, which is cheap enough for every step.
+            False adds `condition_number`. That decomposes every inverse, so ask for it now and then.
 
     Returns:
         A dict. `steps` counts the steps taken, `skipped_steps` the batches that gave NaN or inf, and
@@ -29,17 +29,16 @@ def diagnostics(state: optax.OptState, *, every_step: bool = False) -> dict[str,
         The other entries are by block, under the path of its first parameter. A state from `vmap` or
         `pmap` gives one value for each member.
 
-        With `every_step`, `step_size` is the Euclidean norm of the block's last step, with the learning
-        rate, and before weight decay and any momentum that follows the preconditioner.
-        `unscheduled_refreshes` counts the refreshes that the block's stale factors set off.
-
-        Without it, `condition_number` is that of each damped block; a table's is its output factor's.
+        `step_size` is the Euclidean norm of the block's last step, with the learning rate, and before
+        weight decay and any momentum that follows the preconditioner. `unscheduled_refreshes` counts the
+        refreshes that the block's stale factors set off. `condition_number` is that of the damped block;
+        a table's is its output factor's.
 
     Examples:
         >>> loss_fn, w, x = lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones(1), jnp.ones((4, 1))
         >>> tx = scale_by_kfac(loss_fn, x)
         >>> _, state = tx.update(w, tx.init(w), w, batch=x)
-        >>> report = diagnostics(state, every_step=True)
+        >>> report = diagnostics(state)
         >>> int(report["steps"]), round(float(report["step_size"]["params"]), 3)
         (1, 1.0)
     """
@@ -49,41 +48,36 @@ def diagnostics(state: optax.OptState, *, every_step: bool = False) -> dict[str,
         raise TypeError(
             f"This {type(state).__name__} holds no K-FAC state. Pass one from `init`, `update` or `migrate`."
         )
-    light = [own._replace(histories={}, stacks={}, velocity=None, sweeps={}) for own in found]
-    report = _ready(light, every_step)
-    if every_step:
-        return report
-    counters = {
-        key: report[key] for key in ("steps", "skipped_steps", "refused_inversions")
-    }  # `jit` sorts them
-    conditions = {name: value for own in _unboxed(found) for name, value in _conditions(own).items()}
-    return counters | {"condition_number": conditions}
-
-
-def _unboxed(states: list[State]) -> list[State]:
-    return jax.tree.map(lambda box: jax.tree.leaves(box)[0], states, is_leaf=is_box)  # NNX's
-
-
-@jax.jit(static_argnames="by_block")  # one call, where each block's slice would be another
-def _ready(states: list[State], by_block: bool) -> dict[str, Any]:
-    states = _unboxed(states)
-    report: dict[str, Any] = {
-        "steps": jnp.stack([own.steps for own in states]).max(0),
-        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(0),
-        "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(0),
-    }
-    if by_block:
-        places = [(own, *pair) for own in states for pair in enumerate(sorted(entries(own.starts)))]
-        report["step_size"] = {name: own.step_sizes[..., place] for own, place, name in places}
-        report["unscheduled_refreshes"] = {name: own.unscheduled_refreshes[..., i] for own, i, name in places}
+    report = _ready([own._replace(histories={}, stacks={}, velocity=None, sweeps={}) for own in found])
+    if not every_step:
+        report["condition_number"] = {
+            name: x for own in _unboxed(found) for name, x in _conditions(own).items()
+        }
     return report
 
 
+def _unboxed(states: list[KfacState]) -> list[KfacState]:
+    return jax.tree.map(lambda box: jax.tree.leaves(box)[0], states, is_leaf=is_box)  # NNX's
+
+
+@jax.jit  # one call, where each block's slice would be another
+def _ready(states: list[KfacState]) -> dict[str, Any]:
+    states = _unboxed(states)
+    places = [(own, *pair) for own in states for pair in enumerate(sorted(entries(own.starts)))]
+    return {
+        "steps": jnp.stack([own.steps for own in states]).max(0),
+        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(0),
+        "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(0),
+        "step_size": {name: own.step_sizes[..., place] for own, place, name in places},
+        "unscheduled_refreshes": {name: own.unscheduled_refreshes[..., place] for own, place, name in places},
+    }
+
+
 def _is_state(node: Any) -> bool:
-    return isinstance(node, State)
+    return isinstance(node, KfacState)
 
 
-def _conditions(state: State) -> dict[str, jax.Array]:
+def _conditions(state: KfacState) -> dict[str, jax.Array]:
     condition = _condition
     for _ in range(jnp.ndim(state.steps)):
         condition = jax.vmap(condition)

@@ -2,19 +2,14 @@
 
 from typing import Any
 
-from kfac_jax_port._optimizer.state import Entry, State, entries
+from kfac_jax_port._optimizer.state import Entry, KfacState, entries
 from kfac_jax_port._trees import name_of
 
 Path = tuple[str, ...]
 Flat = dict[Path, Any]
 
-FORMAT_2, FORMAT_1 = (State._fields[0],), ("format", "kfac_format_1")
-_PLAIN = {"orthogonal": "kronecker", "elementwise": "vector"}
-
-
-def plain(rule: str) -> str:
-    """The title of the rule that serves the same blocks without `orthogonalize`."""
-    return _PLAIN.get(rule, rule)
+FORMAT_1, FORMAT_2 = ("format", "kfac_format_1"), ("kfac_format_2__open_others_with_kj_migrate",)
+FORMAT_3 = KfacState._fields[:1]
 
 
 def below(flat: Flat, root: Path) -> Flat:

@@ -1,4 +1,4 @@
-"""Rewriting a state of format 1 as a flat one of today's format, in its own stacking.
+"""Rewriting a state of format 1 as a flat one of format 2, in its own stacking.
 
 Format 1 kept `statistics` and `inverses` by bundle, and `counts` and `momentum` by parameter. The keys of
 `parameters` and `blocks` gave the shapes and the bundles, but NNX drops those two, as they hold no array.
@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, Flat, Reader, below, index_of, plain
+from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, Flat, Reader, below, index_of
 from kfac_jax_port._optimizer.state import Entry
-from kfac_jax_port._rules.history import History
 from kfac_jax_port._trees import name_of
 
 _RENAMED = {"skipped": "skipped_steps", "refused": "refused_inversions"}
@@ -27,7 +26,9 @@ def from_format_1(stored: Flat, like: Flat) -> Flat:
     stored = _renamed(stored, {old: name for name, old in names.items()})
     index = _format_1_index(stored, like, names)
     velocity = {name_of(path[1:]): path for path in like if path[0] == "velocity"}
-    flat: Flat = {FORMAT_2: np.int32(2)} | {("starts", json.dumps(entry)): None for entry in index.values()}
+    flat: Flat = {FORMAT_2: np.int32(2)} | {
+        ("starts", json.dumps(entry[:-1])): None for entry in index.values()
+    }
     for field in ("unscheduled_refreshes", "step_sizes"):  # format 1 kept neither
         own = below(like, (field,))[()]
         flat[field,] = np.zeros(own.shape, own.dtype)
@@ -75,14 +76,13 @@ def _renamed(stored: Flat, renamed: dict[str, str]) -> Flat:
 
 
 def _histories(stored: Flat, index: dict[str, Entry]) -> Flat:
-    """Format 1 had one count of refreshes, one noise for each estimator, and no norms."""
+    """Format 1 had one count of refreshes, and one noise for each estimator."""
     flat: Flat = {}
     for name, entry in index.items():
         factor = stored.get(("statistics", entry.stack, "output"))
         if factor is not None and entry.rule != "unknown":  # `migrate` refuses those by name
-            noise, unknown = Reader(stored).take(("magnitudes", entry.estimator), name), factor.dtype.type(0)
-            values = stored["refreshes",], np.int32(0), noise, unknown, unknown
-            for field, value in zip(History._fields, values, strict=True):
+            noise = Reader(stored).take(("magnitudes", entry.estimator), name)
+            for field, value in (("refreshes", stored["refreshes",]), ("noise", noise)):
                 flat["histories", entry.stack, field] = np.full(len(factor), np.asarray(value))
     return flat
 
@@ -101,10 +101,10 @@ def _format_1_index(stored: Flat, like: Flat, old_names: dict[str, str]) -> dict
         if name in shapes:
             stack, start, stop = spans.get(name, (name, 0, 1))
             own = {name: shapes[name] for name in entry.shapes if name in shapes}
-            rule = "squared" if ("statistics", name, "squares") in stored else plain(entry.rule)
+            rule = "squared" if ("statistics", name, "squares") in stored else entry.rule
             index[name] = entry._replace(shapes=own, rule=rule, stack=stack, start=start, stop=stop)
     for name in names - {name for entry in index.values() for name in entry.shapes}:  # `like` lacks these
-        index[name] = Entry({name: shapes.get(name, [])}, "unknown", "", False, name, 0, 1)
+        index[name] = Entry({name: shapes.get(name, [])}, "unknown", "", False, name, 0, 1, False)
     return index
 
 
@@ -117,7 +117,7 @@ def _shapes(stored: Flat, like: Flat, names: set[str], spans: dict[str, Any]) ->
             (rows, *width), own = entry.shapes[name], below(like, ("stacks", entry.stack))
             factor = stored.get(("statistics", spans[name][0], "output"), ())
             if np.shape(factor)[1:] == own["statistics", "output"].shape[1:]:
-                shapes[name] = [rows * len(stored["counts", name]) // own["counts", name].shape[0], *width]
+                shapes[name] = [rows * len(stored["counts", name]) // own["rows", name].shape[0], *width]
     for path, leaf in stored.items():
         if path[0] == "momentum" or path[::2] == ("statistics", "squares"):
             shapes[path[1]] = list(leaf.shape)
@@ -142,7 +142,7 @@ def _bundles(like: Flat, old_names: dict[str, str]) -> dict[str, Any]:
     ends: dict[Any, tuple[str, int]] = {}  # each bundle's name, and its length so far
     for name, entry in sorted(index_of(like).items(), key=lambda item: old_names[item[0]]):
         if entry.stack in statistics:
-            own = (x for x in statistics[entry.stack] if entry.rule != "elementwise" or x[0] == ("output",))
+            own = (x for x in statistics[entry.stack] if entry.rule != "vector" or x[0] == ("output",))
             key = frozenset(own), entry.estimator
             bundle, start = ends.get(key, (name, 0))
             ends[key] = bundle, start + entry.stop - entry.start

@@ -8,31 +8,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_jax_port._blocks import Moments
 from kfac_jax_port._checks import check_same_shapes
+from kfac_jax_port._optimizer import pickles
 from kfac_jax_port._optimizer.decay import Sweep
 from kfac_jax_port._optimizer.flat import (
     FORMAT_1,
     FORMAT_2,
+    FORMAT_3,
     Flat,
     Path,
     Reader,
     below,
     index_of,
-    plain,
 )
 from kfac_jax_port._optimizer.format_1 import from_format_1
+from kfac_jax_port._optimizer.format_2 import from_format_2
 from kfac_jax_port._optimizer.state import Entry
 from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
 
-_BY_GROUP = ("statistics", "inverses")  # the fields of a stack whose arrays are joined along their first axis
+# The fields of a stack whose arrays are joined along their first axis.
+_BY_GROUP = ("statistics", "inverses", "gram", "lookup_square")
+
+pickles.register()
 
 
 def migrate(stored: PyTree, like: PyTree) -> PyTree:
-    """The state `like`, filled from `stored`, so that the run goes on as it would have.
+    """The state `like`, filled from `stored`, so that the run goes on from where it was.
 
     Statistics, counts, momentum, the step and the schedule's position carry over. A table's new rows
-    start as if they had never been looked up. `orthogonalize` may differ, and the momentum whose meaning it
+    start as if they had never been looked up. `normalize` may differ, and the momentum whose meaning it
     changes then starts again. So may `decay_idle_rows`. Any other difference is an error that names it.
 
     Args:
@@ -52,7 +56,7 @@ def migrate(stored: PyTree, like: PyTree) -> PyTree:
     """
     source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
     values: Flat = {}
-    for root in [path[:-1] for path in target if path[-1:] == FORMAT_2]:  # each K-FAC state
+    for root in [path[:-1] for path in target if path[-1:] == FORMAT_3]:  # each K-FAC state
         _check_format(source, root)
         own, source = below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
         values |= {root + path: x for path, x in _filled_state(own, below(target, root)).items()}
@@ -78,10 +82,10 @@ def _check_format(source: Flat, root: Path) -> None:
             f"`like` has a K-FAC state at the path {list(root)}, and `stored` has {theirs}. Pass the same "
             "part of both: a state, or what Flax's `msgpack_restore` or Orbax's `restore` gives for it."
         )
-    if found[root] not in (FORMAT_1[1], FORMAT_2[0]):
+    if found[root] not in (FORMAT_1[1], *FORMAT_2, *FORMAT_3):
         raise ValueError(
             f"`stored` has the format {found[root].partition('__')[0]!r}, and this release reads "
-            "kfac_format_1 and kfac_format_2. Use the release that wrote it, or a later one."
+            "kfac_format_1 to kfac_format_3. Use the release that wrote it, or a later one."
         )
 
 
@@ -89,9 +93,11 @@ def _filled_state(stored: Flat, like: Flat) -> Flat:
     """One K-FAC state. Each block is found by its name, whichever stack holds it."""
     if below(stored, FORMAT_1):
         stored = from_format_1(stored, like)
+    if below(stored, FORMAT_2):
+        stored = from_format_2(stored)
     old, new = index_of(stored), index_of(like)
     grown = _check_same_model(old, new)
-    stored = _for_other_rules(stored, old, new)
+    stored = _with_fitting_momentum(stored, old, new)
     reader = Reader({path: leaf for path, leaf in stored.items() if path[0] not in ("starts", "sweeps")})
     members = collections.defaultdict(list)
     values = _sweeps(below(stored, ("sweeps",)), below(like, ("sweeps",)))
@@ -138,24 +144,14 @@ def _sweeps(stored: Flat, like: Flat) -> Flat:
     return values
 
 
-def _for_other_rules(stored: Flat, old: dict[str, Entry], new: dict[str, Entry]) -> Flat:
-    """`stored` as the other setting of `orthogonalize` would have it, for the blocks where that differs."""
-    changed = {name: entry for name, entry in old.items() if entry.rule != new[name].rule}
-    parameters = {name for entry in changed.values() for name in entry.shapes}
-    stored = dict(stored)
+def _with_fitting_momentum(stored: Flat, old: dict[str, Entry], new: dict[str, Entry]) -> Flat:
+    """An average of gradients is no average of steps, so momentum starts again where it changes sides."""
+    changed = (entry for name, entry in old.items() if entry.takes_average != new[name].takes_average)
+    parameters, stored = {name for entry in changed for name in entry.shapes}, dict(stored)
     for path, leaf in stored.items():
-        # An average of gradients is no average of steps, so momentum starts again.
         names = name_of(path[1:]), name_of(path[1:]).removesuffix("/value")
         if path[0] == "velocity" and leaf is not None and not parameters.isdisjoint(names):
             stored[path] = np.zeros(leaf.shape, leaf.dtype)
-    for name, entry in changed.items():
-        inputs, rows, outputs = (("stacks", entry.stack, "statistics", key) for key in Moments._fields)
-        if entry.rule == "vector":  # its multipliers count as 1 until the next refresh
-            factor = Reader(stored).take(outputs, name)
-            zeros = np.zeros(factor.shape[:2], factor.dtype)
-            stored |= {inputs: zeros, rows: zeros[:, 0]}
-        elif entry.rule == "elementwise":
-            stored = {path: leaf for path, leaf in stored.items() if path[:4] not in (inputs, rows)}
     return stored
 
 
@@ -175,10 +171,7 @@ def _check_same_model(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str,
     check_same_shapes(before, after, "`like`'s parameters", "the stored run's", "Only a table may gain rows.")
 
     was, now = (
-        {
-            n: f"a {plain(e.rule)!r} block of {list(e.shapes)} (estimator {e.estimator!r})"
-            for n, e in own.items()
-        }
+        {n: f"a {e.rule!r} block of {list(e.shapes)} (estimator {e.estimator!r})" for n, e in own.items()}
         for own in (old, new)
     )
     for name in old | new:

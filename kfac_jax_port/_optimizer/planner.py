@@ -25,7 +25,6 @@ class Planner(NamedTuple):
     has_aux: bool
     example_params: PyTree
     axis_name: Hashable | None
-    orthogonalize: bool = False
 
     def for_step(self, whole: PyTree, own: Leaves, batch: PyTree) -> Plan:
         program = trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name)
@@ -68,4 +67,4 @@ class Planner(NamedTuple):
         expected = {name: shape for name, shape in shapes_of(named(whole)).items() if name in own}
         check_same_shapes(expected, shapes_of(own), "`params`", "that of `example_params` or `all_params`")
         requests = read_requests(self.blocks, whole)
-        return make_plan(program, self.estimator, requests, own.keys(), orthogonalize=self.orthogonalize)
+        return make_plan(program, self.estimator, requests, own.keys())

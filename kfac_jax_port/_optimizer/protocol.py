@@ -13,11 +13,11 @@ from kfac_jax_port._optimizer.decay import decaying_names
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
 from kfac_jax_port._optimizer.integers import IntegerTracer
 from kfac_jax_port._optimizer.planner import Planner
-from kfac_jax_port._optimizer.state import State, check_blocks, check_state, initial_state
+from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
 from kfac_jax_port._placement import replicate_unplaced
 from kfac_jax_port._rows import RowSparse, is_row_sparse, with_rows
-from kfac_jax_port._rows.ownership import probing
+from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._tracing.boundary import check_unread, too_wide
 from kfac_jax_port._trees import Leaves, PyTree, Split, is_array, is_trainable, named, replace, shapes_of
@@ -34,10 +34,10 @@ def transformation(
     with_traced_integers = IntegerTracer()
 
     @with_default_promotion
-    def init_fn(params: PyTree) -> State:
+    def init_fn(params: PyTree) -> KfacState:
         # Each 0 stands for a whole field that is not shaped like the parameters.
         if _is_placeholder(params) or probing.get():
-            return State._make([0] * len(State._fields))._replace(velocity=params)
+            return KfacState._make([0] * len(KfacState._fields))._replace(velocity=params)
         if planner.example_params is None and _is_partial(params):
             raise ValueError(
                 "The optimizer was given only some of the parameters, as under `optax.partition` or "
@@ -49,45 +49,58 @@ def transformation(
         trained = [name for name in own if is_trainable(own[name])]
         decaying_names(mask, params, whole, trained)  # refuses a bad mask before the first step
         plan = planner.for_example(whole, own)
-        return replicate_unplaced(descent.init(plan, params, initial_state(plan, own)), like=own)
+        return replicate_unplaced(
+            descent.init(plan, params, initial_state(plan, own, options.normalize)), like=own
+        )
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))
     def step(
-        arguments: Split, state: State, wide: tuple[int, ...], decaying: frozenset[str]
-    ) -> tuple[Leaves, State]:
+        arguments: Split, state: KfacState, wide: tuple[int, ...], decaying: frozenset[str]
+    ) -> tuple[Leaves, KfacState]:
         grads, own, whole, batch = arguments.join()
         plan = planner.for_step(whole, own, batch)
         check_unread(plan.program, batch, wide)
         planner.check_replicas_agree(plan.program, grads)
-        check_blocks(state, jax.eval_shape(lambda x: descent.init(plan, x, initial_state(plan, x)), own))
+        check_blocks(
+            state,
+            jax.eval_shape(lambda x: descent.init(plan, x, initial_state(plan, x, options.normalize)), own),
+        )
         return update(plan, grads, own, state, options, descent, decaying)
 
     @with_default_promotion
     def update_fn(
         updates: PyTree,
-        state: State,
+        state: KfacState,
         params: PyTree = None,
         *,
         batch: PyTree = _MISSING,
         all_params: PyTree = None,
         touched_ids: PyTree = None,
+        touched_slots: dict[str, int] | None = None,
         **_: Any,
-    ) -> tuple[PyTree, State]:
+    ) -> tuple[PyTree, KfacState]:
         whole = params if all_params is None else all_params
         _check_arguments(params, batch, whole, planner.example_params)
         grads, leaves, tables = named(updates, is_row_sparse), named(params), named(whole)
-        # Inside `lazy`, a table's gradient and parameter are just the rows of `touched_ids`.
+        # Inside `lazy`, a table's gradient and parameter are just the rows of `touched_ids`. Those
+        # past `touched_slots` are the sweep's, which the step adds again.
         gathered = {name: ids for name, ids in named(touched_ids).items() if name in grads}
         for name, ids in gathered.items():
-            grads[name], leaves[name] = RowSparse(ids, grads[name], len(tables[name])), tables[name]
+            slots = slice((touched_slots or {}).get(name))
+            grads[name], leaves[name] = (
+                RowSparse(ids[slots], grads[name][slots], len(tables[name])),
+                tables[name],
+            )
         own = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
         usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
         check_state(state, shapes_of(own))
         check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
         batch = with_traced_integers(batch, lambda batch: planner.for_step(whole, own, batch).rules)
         decaying = decaying_names(mask, replace(params, leaves) if gathered else params, whole, own)
-        _check_sweeps_are_outside_lazy(gathered.keys() & state.sweeps.keys() & decaying)
+        decaying = frozenset() if descent.weight_decay is None else decaying
+        if swept := (gathered.keys() & state.sweeps.keys() & decaying) - set(touched_slots or ()):
+            raise MovesIdleRows(swept)
         results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch), decaying)
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
@@ -115,15 +128,6 @@ def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_param
         raise ValueError(
             "`params` holds only some of the parameters, as under `optax.partition` or `optax.masked`, "
             "but `loss_fn` needs all. Call `update(grads, state, params, batch=batch, all_params=params)`."
-        )
-
-
-def _check_sweeps_are_outside_lazy(swept: Collection[str]) -> None:
-    if swept:
-        raise ValueError(
-            f"`decay_idle_rows` moves rows of {min(swept)!r} that the batch did not touch, which `lazy` "
-            "cannot apply. K-FAC takes row-sparse gradients itself, so wrap only the other transformations: "
-            "`optax.chain(kj.lazy(clip), kj.kfac(...))`."
         )
 
 

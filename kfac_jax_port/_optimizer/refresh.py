@@ -11,12 +11,12 @@ from kfac_jax_port._curvature.ids import live_ids
 from kfac_jax_port._curvature.measure import measure
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._inversion import invert_all
-from kfac_jax_port._optimizer.state import State
+from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.context import Norms, Options
 from kfac_jax_port._rules.damping import Damped
-from kfac_jax_port._rules.history import History
+from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import Leaves, PyTree, concatenated
 
 
@@ -25,33 +25,33 @@ class Due(NamedTuple):
     inverses: jax.Array
     scheduled: jax.Array  # whether the statistics would have been due anyway
     stale: jax.Array  # for each group of the measured stacks, whether it calls for both
+    norms: Leaves  # the `whitened_norms` that showed it
 
 
 class _Carry(NamedTuple):
     wanted: jax.Array
-    state: State
+    state: KfacState
     live: jax.Array
     finite: jax.Array
 
 
 def whitened_norms(plan: Plan, stacks: Leaves, norms: Norms) -> Leaves:
     """By stack, of each group's gradient."""
-    return factors.norms({s.name: s.whiten(stacks[s.name], norms.parts[s.name]) for s in plan.measured})
+    return factors.norms({s.name: s.whiten(stacks[s.name], norms.parts[s.name]) for s in plan.sized})
 
 
-def what_is_due(plan: Plan, state: State, norms: Norms, options: Options) -> Due:
-    def stale_groups(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> jax.Array:
+def what_is_due(plan: Plan, state: KfacState, norms: Norms, options: Options) -> Due:
+    def judge(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> tuple[Leaves, jax.Array]:
         found = whitened_norms(plan, stacks, norms)
-        return jnp.concatenate([histories[s.name].is_stale(found[s.name], gap) for s in plan.measured])
+        stale = [histories[s.name].is_stale(found[s.name], gap) & options.normalize for s in plan.measured]
+        return found, jnp.concatenate([jnp.zeros(0, bool), *stale])
 
-    stale = jnp.zeros(sum(len(history.age) for history in state.histories.values()), bool)
-    if plan.measured and options.normalize:
-        gap = _longest_gap(state.steps, options.update_every)
-        stale = auto_sharded(stale_groups, state.stacks, state.histories, norms, gap)
+    gap = _longest_gap(state.steps, options.update_every)
+    found, stale = auto_sharded(judge, state.stacks, state.histories, norms, gap)
     statistics, inverses = (
         _on_schedule(state.steps, n) for n in (options.update_every, options.invert_every)
     )
-    return Due(statistics | stale.any(), inverses | stale.any(), statistics, stale)
+    return Due(statistics | stale.any(), inverses | stale.any(), statistics, stale, found)
 
 
 def _on_schedule(steps: jax.Array, every: Any) -> jax.Array:
@@ -67,8 +67,8 @@ def _longest_gap(steps: jax.Array, every: Any) -> jax.Array:
 
 
 def refresh(
-    plan: Plan, state: State, due: Due, finite: jax.Array, options: Options
-) -> tuple[State, Leaves, jax.Array]:
+    plan: Plan, state: KfacState, due: Due, finite: jax.Array, options: Options
+) -> tuple[KfacState, Leaves, jax.Array]:
     """The state after whatever is due; `Context.live`; and whether the statistics are finite too.
 
     An accelerator's host waits for the device at each conditional, so all of them are inside one loop, which
@@ -77,14 +77,14 @@ def refresh(
     if not plan.measured:
         return state, {}, finite
 
-    def invert_and_tidy(state: State, due: jax.Array, options: Options) -> State:
+    def invert_and_tidy(state: KfacState, due: jax.Array, options: Options) -> KfacState:
         state = _refresh_inverses(plan, state, due, options)
         return state._replace(
             stacks=state.stacks | {s.name: s.upkeep(state.stacks[s.name]) for s in plan.measured}
         )
 
     def turn(carry: _Carry) -> _Carry:
-        state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due.statistics, options)
+        state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due, options)
         specs = jax.tree.map(spec_of, state)
         state = auto_sharded(invert_and_tidy, state, due.inverses & sound, options, specs=specs)
         asked = auto_sharded(lambda x: plan.by_block(plan.measured, x.astype(jnp.int32)) > 0, due.stale)
@@ -115,8 +115,8 @@ def _joined(live: Leaves) -> jax.Array:
 
 
 def _refresh_statistics(
-    plan: Plan, state: State, live: jax.Array, due: jax.Array, options: Options
-) -> tuple[State, jax.Array, jax.Array]:
+    plan: Plan, state: KfacState, live: jax.Array, due: Due, options: Options
+) -> tuple[KfacState, jax.Array, jax.Array]:
     """The state with this batch's statistics in, if they are due and finite; `live`; and whether they are."""
 
     def measured(old: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
@@ -127,18 +127,24 @@ def _refresh_statistics(
         }
         diagonals = [factors.diagonal(x).ravel() for x in jax.tree.leaves(new)]
         finite = jnp.isfinite(jnp.concatenate(diagonals)).all()  # a second moment is if its diagonal is
-        averages = {name: _averaged(old[name], new[name], finite, options) for name in old}
+        stale = dict(zip(new, jax.lax.split(due.stale, [s.groups for s in plan.measured]), strict=True))
+        averages = {name: _averaged(old[name], new[name], stale[name], finite, options) for name in old}
         return averages, _joined(live_ids(plan, outputs)), finite
 
-    old = {name: (state.stacks[name].statistics, history) for name, history in state.histories.items()}
-    new, live, sound = jax.lax.cond(due, measured, lambda old: (old, live, jnp.bool(True)), old)
+    old = {name: (state.stacks[name].statistics, state.histories[name]) for name in state.stacks}
+    new, live, sound = jax.lax.cond(due.statistics, measured, lambda old: (old, live, jnp.bool(True)), old)
     stacks = state.stacks | {name: state.stacks[name]._replace(statistics=x) for name, (x, _) in new.items()}
-    return state._replace(stacks=stacks, histories={name: x for name, (_, x) in new.items()}), live, sound
+    histories = state.histories | {name: x for name, (_, x) in new.items()}
+    return state._replace(stacks=stacks, histories=histories), live, sound
 
 
 def _averaged(
-    kept: tuple[PyTree, History], fresh: tuple[PyTree, jax.Array], finite: jax.Array, options: Options
-) -> tuple[PyTree, History]:
+    kept: tuple[PyTree, BlockHistory],
+    fresh: tuple[PyTree, jax.Array],
+    stale: jax.Array,
+    finite: jax.Array,
+    options: Options,
+) -> tuple[PyTree, BlockHistory]:
     """One stack's statistics and history, with a batch's statistics and noise in."""
     (old, history), (new, noise) = kept, fresh
     wanted, count = jnp.broadcast_to(finite, noise.shape), history.refreshes
@@ -146,15 +152,17 @@ def _averaged(
         before, now = (jnp.stack([factors.trace(x) for x in jax.tree.leaves(own)]) for own in (old, new))
         wanted &= (now > 0).any(0)  # a group that the batch did not use keeps its average
         # An outlier would rule the average for a thousand steps, so a much smaller factor starts it again.
-        count = jnp.where(((now > 0) & (now < before / settings.STALE_TRACE)).any(0), 0, count)
+        fallen = ((now > 0) & (now < before / settings.STALE_TRACE)).any(0)
+        # So does a feature that has woken up: at a fifth of its size, it would get too long a step.
+        risen = stale & (_diagonals(new) > settings.STALE_RISE * _diagonals(old)).any(1)
+        count = jnp.where(fallen | risen, 0, count)
     share = factors.newest_share(options.decay, count + 1)
-    averages, noise = jax.tree.map(
-        lambda x, y: factors.blend(x, y, share, wanted), (old, history.noise), (new, noise)
-    )
+    averages = jax.tree.map(lambda x, y: factors.blend(x, y, share, wanted), old, new)
+    noise = jnp.where(wanted, noise, history.noise)
     return averages, history._replace(refreshes=jnp.where(wanted, count + 1, history.refreshes), noise=noise)
 
 
-def _refresh_inverses(plan: Plan, state: State, due: jax.Array, options: Options) -> State:
+def _refresh_inverses(plan: Plan, state: KfacState, due: jax.Array, options: Options) -> KfacState:
     """The state with new inverses, if they are due. A group whose inversion fails keeps its last ones."""
 
     def inverted(old: dict[str, Damped]) -> tuple[dict[str, Damped], jax.Array]:
@@ -173,6 +181,10 @@ def _refresh_inverses(plan: Plan, state: State, due: jax.Array, options: Options
 
 
 def _where_sound(new: Damped, old: Damped) -> tuple[Damped, jax.Array]:
-    diagonals = [factors.diagonal(x).reshape(len(x), -1) for x in jax.tree.leaves(new)]
-    good = jnp.isfinite(jnp.concatenate(diagonals, axis=1)).all(1) & (new.output_mean > 0)
-    return jax.tree.map(lambda x, y: jnp.where(factors.per_group(good, x), x, y), new, old), good
+    good = jnp.isfinite(_diagonals(new)).all(1) & (new.output_mean > 0)
+    return factors.where_groups(good, new, old), good
+
+
+def _diagonals(arrays: PyTree) -> jax.Array:
+    """Those of a stack's arrays side by side, for each group."""
+    return jnp.concatenate([factors.diagonal(x).reshape(len(x), -1) for x in jax.tree.leaves(arrays)], axis=1)

@@ -17,6 +17,7 @@ def scale_by_kfac(
     loss_fn: Callable[..., Any],
     example_batch: PyTree,
     *,
+    orthogonalize: bool = True,
     damping: float = 1.0,
     absolute_damping: float = 0.0,
     normalize: bool = True,
@@ -30,23 +31,26 @@ def scale_by_kfac(
     seed: int = 0,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Multiplies gradients by the damped inverse Fisher matrix, and keeps their sign.
+    """The core of `kfac`, without momentum, weight decay, `table_scale` or the rate. It keeps the sign.
 
     A layer `y = aW` gets the step `A⁻¹ ∇W G⁻¹`, where `A` is the second moment of its input and `G`
-    that of the gradient at its output (Martens and Grosse, 2015, arXiv:1503.05671). Call it as
-    `update(grads, state, params, batch=batch)`. A batch that gives NaN or inf yields a zero update and
-    leaves the state as it was. `damping=0, absolute_damping=λ, normalize=False` is textbook K-FAC.
+    that of the gradient at its output (Martens and Grosse, 2015, arXiv:1503.05671). The step is then
+    orthogonalized and sized. Call it as `update(grads, state, params, batch=batch)`. A batch that gives NaN
+    or inf yields a zero update and leaves the state as it was.
+    `damping=0, absolute_damping=λ, normalize=False` is textbook K-FAC.
 
     Args:
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
+        orthogonalize: Whether a layer's singular values are evened out, as in Muon. Without that a step
+            costs less for wide layers, and learns less in a long run.
         damping: Multiplies the damping that is relative to each factor's mean eigenvalue.
         absolute_damping: The textbook λ, split between the two factors by the trace-norm π rule.
-        normalize: Whether each block's step is scaled to change its layer's output by 1 in RMS,
-            whatever the gradient's size.
+        normalize: Whether each block's step is scaled to change its layer's output by 1, in RMS over the
+            steps. If false, nothing is clipped, orthogonalized or sized.
         estimator: `"sampled"`, `"exact"`, `"empirical"`, or `"auto"`: sampled where the loss comes
             from `losses`, and else empirical.
-        decay: Of the factors' running average, at each refresh; and of the fallback's, at each step.
+        decay: Of the factors' running average, at each refresh.
         update_every: Steps between refreshes of the factors. The interval starts at 1 and doubles up to this.
         invert_every: Steps between inversions, reached in the same way.
         blocks: Kinds of block by parameter: one label, a tree of labels, which may be partial or keyed
@@ -67,7 +71,9 @@ def scale_by_kfac(
         >>> [round(float(value), 3) for value in newton]
         [1.0, 1.0]
     """
-    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed, normalize)
+    options = Options(
+        damping, absolute_damping, decay, update_every, invert_every, seed, normalize, orthogonalize
+    )
     planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
     return transformation(planner, options, NoDescent())
 
@@ -80,7 +86,7 @@ def kfac(
     momentum: float = 0.6,
     weight_decay: float = 0.0,
     mask: Any = None,
-    decay_idle_rows: bool = False,
+    decay_idle_rows: bool = True,
     table_scale: float = 3.0,
     orthogonalize: bool = True,
     damping: float = 1.0,
@@ -99,27 +105,26 @@ def kfac(
     """The K-FAC optimizer, with momentum, weight decay and a learning rate.
 
     A layer's step is `A^-½ polar(A^-½ M G^-½) G^-½`: the momentum `M`, orthogonalized as in Muon, in the
-    space that K-FAC's factors whiten. It is then scaled to change the layer's output by the rate.
+    space that K-FAC's factors whiten. It is scaled to change the layer's output by the rate, in RMS over
+    the steps. Whatever shapes or sizes it is a running mean, so a run settles at the loss's minimum.
 
     Call it as `update(grads, state, params, batch=batch)`. Gradients may be dense or `RowSparse`.
-    The arguments from `damping` on are those of `scale_by_kfac`.
+    The arguments from `orthogonalize` on are those of `scale_by_kfac`.
 
     Args:
-        learning_rate: The RMS change of each layer's output in a step, or a schedule of it. Start
-            with 0.03 for a short run from scratch, 0.003 for fine-tuning and 0.001 for many epochs; the
-            manual has a table. A decoder onto a vocabulary steps farther.
+        learning_rate: The RMS change of each layer's output in a step, or a schedule of it. One step may
+            be ten times that, or far less. Start with 0.03 for a short run from scratch, 0.003 for
+            fine-tuning and 0.001 for many epochs; the manual has a table.
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
             none, unless they are tied to a decoder, so their updates stay row-sparse.
-        weight_decay: Decoupled, as in AdamW. Of a table it touches the rows that were looked up.
+        weight_decay: Decoupled, as in AdamW.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans like the parameters, a prefix
             of one, or a function from the parameters to either. By default all do.
-        decay_idle_rows: Whether a table's other rows decay too. With a row-sparse gradient, a row catches up
-            when it is next looked up, or when a sweep of a batch's worth of rows a step passes it.
+        decay_idle_rows: Whether the rows that a batch does not look up decay too. With a row-sparse gradient,
+            one catches up when it is next looked up, or when a sweep of a batch's worth of rows passes it.
         table_scale: How many times as far tables step.
-        orthogonalize: If false, or without `normalize`, the step is that of `scale_by_kfac`, followed by
-            constant momentum. That costs less for wide layers, and learns less in a long run.
 
     Examples:
         >>> loss_fn = lambda table, ids: losses.l2_loss(table[ids]).mean()
@@ -135,14 +140,14 @@ def kfac(
     check_range("momentum", momentum, 0, 1, below=True)
     check_range("weight_decay", weight_decay, 0)
     check_range("table_scale", table_scale, 0)
-    check_flag("orthogonalize", orthogonalize)
     check_flag("decay_idle_rows", decay_idle_rows)
     no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     descent = Descent(
         learning_rate, momentum, None if no_decay else weight_decay, table_scale, decay_idle_rows
     )
     # The options are spelled out because `optax.inject_hyperparams` cannot pass `**options`.
-    options = Options(damping, absolute_damping, decay, update_every, invert_every, seed, normalize)
+    options = Options(
+        damping, absolute_damping, decay, update_every, invert_every, seed, normalize, orthogonalize
+    )
     planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
-    planner = planner._replace(orthogonalize=orthogonalize and normalize)
     return transformation(planner, options, descent, mask)

@@ -11,10 +11,11 @@ from kfac_jax_port._curvature.gains import gains
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
 from kfac_jax_port._optimizer.gradients import prepare_gradients
-from kfac_jax_port._optimizer.refresh import refresh, what_is_due, whitened_norms
-from kfac_jax_port._optimizer.state import State, entries
+from kfac_jax_port._optimizer.refresh import Due, refresh, what_is_due, whitened_norms
+from kfac_jax_port._optimizer.state import KfacState, entries
 from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rows import is_row_sparse, with_rows
+from kfac_jax_port._rules.base import Steps
 from kfac_jax_port._rules.context import Context, Options
 from kfac_jax_port._trees import Leaves
 
@@ -23,68 +24,90 @@ def update(
     plan: Plan,
     grads: Leaves,
     params: Leaves,
-    state: State,
+    state: KfacState,
     options: Options,
     descent: Descent | NoDescent,
     decaying: frozenset[str],
-) -> tuple[Leaves, State]:
+) -> tuple[Leaves, KfacState]:
     """The updates of the parameters that have a block, and the next state."""
     gradients, norms = prepare_gradients(plan, grads)
     due = what_is_due(plan, state, norms, options)
     state, live, finite = refresh(plan, state, due, norms.finite, options)
-    starts = dict(zip(entries(state.starts), state.starts.values(), strict=True))
     context = Context(
-        options, params, gradients, norms, live, finite, state.steps, state.histories, gains(plan), starts
+        options=options,
+        params=params,
+        gradients=gradients,
+        averages=gradients,
+        memory=0.0,
+        norms=norms,
+        whitened={},
+        clips={},
+        live=live,
+        finite=finite,
+        steps=state.steps,
+        histories=state.histories,
+        gains=gains(plan) if options.normalize else {},
+        starts=dict(zip(entries(state.starts), state.starts.values(), strict=True)),
     )
     position = state.steps + state.skipped_steps  # in the rate's schedule
     descent = jax.tree.map(lambda x: x(position) if callable(x) else x, descent, is_leaf=callable)
 
     def step(
-        context: Context, state: State, refreshed: jax.Array, descent: Descent | NoDescent
-    ) -> tuple[Leaves, State]:
-        clips, state = _track_norms(plan, state, refreshed, context)
-        averages, state = descent.average(plan, clips, state, context)
-        directions, lengths, state = _precondition(plan, averages, state, context)
+        context: Context, state: KfacState, due: Due, descent: Descent | NoDescent
+    ) -> tuple[Leaves, KfacState]:
+        clipped, judged = _clip(plan, state, due.norms, context)
+        clipped, state = descent.average(plan, state, clipped)
+        found, state = _precondition(plan, state, clipped)
+        if options.normalize:
+            histories = {
+                n: x.after(judged[n], found[n].typical, due.statistics) for n, x in state.histories.items()
+            }
+            state = state._replace(histories=histories)
+        directions = {name: leaf for steps in found.values() for name, leaf in steps.leaves.items()}
         updates, state = descent.apply(plan, directions, decaying, state, context)
-        return _finish(updates, lengths * descent.rates(plan, context), state, context)
+        squares = jnp.concatenate([jnp.zeros(0), *(found[stack.name].squares for stack in plan.stacks)])
+        sizes = factors.root(plan.by_block(plan.stacks, squares)) * descent.rates(plan, context)
+        return _finish(updates, sizes, state, context)
 
     # `step` does not run the model, so the compiler may choose the shardings inside it.
     specs = {n: jax.P() if is_row_sparse(g) else spec_of(g) for n, g in gradients.leaves.items()}
-    return auto_sharded(
-        step, context, state, due.statistics, descent, specs=(specs, jax.tree.map(spec_of, state))
-    )
+    return auto_sharded(step, context, state, due, descent, specs=(specs, jax.tree.map(spec_of, state)))
 
 
-def _track_norms(plan: Plan, state: State, refreshed: jax.Array, context: Context) -> tuple[Leaves, State]:
-    """By stack, what clipping multiplies each group's gradient by; and the state with the norms noted."""
-    clips, histories = {}, {}
-    for name, norm in whitened_norms(plan, state.stacks, context.norms).items():
-        history, norm = state.histories[name], jnp.where(context.finite, norm, 0)
-        clips[name] = factors.ratio(history.clipped(norm), norm)
-        histories[name] = history.after(norm, refreshed)
-    return clips, state._replace(histories=histories)
+def _clip(plan: Plan, state: KfacState, before: Leaves, context: Context) -> tuple[Context, Leaves]:
+    """The context with clipped gradients; and by stack, the norms that they were judged by.
+
+    Those are from `before` the refresh, where there were factors then. After it, a corrupt input looks usual.
+    """
+    whitened = whitened_norms(plan, state.stacks, context.norms)
+    whitened = {name: jnp.where(context.finite, norm, 0) for name, norm in whitened.items()}
+    judged, clips, leaves = {}, {}, dict(context.gradients.leaves)
+    for stack in plan.sized:
+        history, after = state.histories[stack.name], whitened[stack.name]
+        judged[stack.name] = norm = jnp.where(
+            (history.typical_norm > 0) & (after > 0), before[stack.name], after
+        )
+        clips[stack.name] = factors.ratio(history.clipped(norm), norm)
+        if context.options.normalize:
+            leaves |= stack.clipped(context.gradients, clips[stack.name])
+    gradients = context.gradients._replace(leaves=leaves)
+    return context._replace(gradients=gradients, averages=gradients, whitened=whitened, clips=clips), judged
 
 
-def _precondition(
-    plan: Plan, averages: Leaves, state: State, context: Context
-) -> tuple[Leaves, jax.Array, State]:
-    """The directions; their norms, in the order of the blocks' names; and the rules' next states."""
-    context = context._replace(
-        gradients=context.gradients._replace(leaves=context.gradients.leaves | averages)
-    )
-    directions: Leaves = {}
-    stacks, squares, by_rule = {}, {}, collections.defaultdict(list)
+def _precondition(plan: Plan, state: KfacState, context: Context) -> tuple[dict[str, Steps], KfacState]:
+    """Each stack's steps, and the rules' next states."""
+    found, stacks, by_rule = {}, {}, collections.defaultdict(list)
     for stack in plan.stacks:
         by_rule[type(stack)].append(stack)
     for rule, own in by_rule.items():
         for stack, (steps, after) in zip(own, rule.apply_all(own, state.stacks, context), strict=True):
-            directions |= steps.leaves
-            squares[stack.name], stacks[stack.name] = steps.squares, after
-    groups = jnp.concatenate([jnp.zeros(0), *(squares[stack.name] for stack in plan.stacks)])
-    return directions, factors.root(plan.by_block(plan.stacks, groups)), state._replace(stacks=stacks)
+            found[stack.name], stacks[stack.name] = steps, after
+    return found, state._replace(stacks=stacks)
 
 
-def _finish(updates: Leaves, sizes: jax.Array, state: State, context: Context) -> tuple[Leaves, State]:
+def _finish(
+    updates: Leaves, sizes: jax.Array, state: KfacState, context: Context
+) -> tuple[Leaves, KfacState]:
     """Counts the step and notes its sizes, or skips it, and gives each update its parameter's dtype."""
     finite = context.finite
 

@@ -10,7 +10,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.ownership import Ownership, is_opaque
+from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque
 from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
@@ -25,7 +25,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     For such a table `tx` gets just those rows of the gradient, the parameter and the state. A part of `tx`
     that needs more can take two extra arguments. `touched_ids` is a tree like the parameters, with the
     rows' ids for those tables and None elsewhere; the table's length marks an unused row. `all_params`
-    is the parameters with their whole tables, unless the caller passed its own.
+    is the parameters with their whole tables, unless the caller passed its own. Where K-FAC's weight decay
+    sweeps a table, `tx` also gets the idle rows whose turn it is, with a gradient of zero.
 
     Args:
         tx: A transformation or a chain whose parts treat each row by itself, clip by norm, or are
@@ -54,6 +55,17 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         tables = {name: _merged(g) for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
+        while True:  # each K-FAC in a partition asks once
+            try:
+                return on_rows(tables, updates, state, params, extra_args)
+            except MovesIdleRows as moved:
+                slots = {name: len(tables[name].rows) for name in moved.names}
+            tables |= {name: _with_idle_rows(name, tables[name], state) for name in slots}
+            extra_args["touched_slots"] = extra_args.get("touched_slots", {}) | slots
+
+    def on_rows(
+        tables: Leaves, updates: PyTree, state: Any, params: PyTree, extra_args: Any
+    ) -> tuple[PyTree, Any]:
         per_row = _per_row_state(owned, state, updates if params is None else params, tables)
         row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
         row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
@@ -108,6 +120,18 @@ def _merged(gradient: RowSparse) -> RowSparse:
 
     ids, rows = placement.auto_sharded(merge, {"table": gradient})["table"]
     return RowSparse(ids, rows.astype(gradient.dtype), gradient.num_rows)
+
+
+def _with_idle_rows(name: str, gradient: RowSparse, state: Any) -> RowSparse:
+    """The gradient with zeros after it, for the other rows that a part of `state` will move."""
+
+    def extended(gradient: RowSparse, owner: Any) -> RowSparse:
+        ids = owner.moved_rows(name, gradient.ids)
+        widths = [(0, len(ids) - len(gradient.rows)), *[(0, 0)] * (gradient.rows.ndim - 1)]
+        return RowSparse(ids, jnp.pad(gradient.rows, widths), gradient.num_rows)
+
+    owner = next(node for node in jax.tree.leaves(state, is_opaque) if is_opaque(node) and node.moves(name))
+    return placement.auto_sharded(extended, gradient, owner)
 
 
 def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:

@@ -18,6 +18,17 @@ from kfac_jax_port._trees import PyTree, Split, is_array, named, replace
 probing = contextvars.ContextVar("probing", default=False)
 
 
+class MovesIdleRows(ValueError):
+    """Raised inside `lazy` by a transformation that moves more rows of some tables than it was given.
+
+    `lazy` then asks its state's `moved_rows(name, ids)` for all of them, and calls it again.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__(f"Weight decay moves idle rows of {sorted(names)}. Leave `touched_ids` to `lazy`.")
+        self.names = names
+
+
 def is_opaque(node: Any) -> bool:
     """A state that indexes whole tables itself says so, and is handed on as it is."""
     return getattr(type(node), "indexes_rows_itself", False)

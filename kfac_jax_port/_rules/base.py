@@ -23,11 +23,12 @@ class Steps(NamedTuple):
 
     leaves: Leaves  # in the form of `Gradients.compact`
     squares: jax.Array  # each group's squared norm, for `diagnostics`
+    typical: jax.Array | None = None  # if they are sized, the next `BlockHistory.typical_step`
 
     @classmethod
-    def of(cls, leaves: Leaves) -> "Steps":
+    def of(cls, leaves: Leaves, typical: jax.Array | None = None) -> "Steps":
         """For blocks of one parameter and one group, in the stack's order."""
-        return cls(leaves, jnp.stack([jnp.sum(leaf * leaf) for leaf in leaves.values()]))
+        return cls(leaves, jnp.stack([jnp.sum(leaf * leaf) for leaf in leaves.values()]), typical)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +41,8 @@ class Rule(abc.ABC, Generic[State]):
     blocks: tuple[Block, ...]
     title: ClassVar[str]  # checkpoints store it
     kinds: ClassVar[tuple[str, ...]]  # the labels in `blocks=` that it serves
-    momentum_first: ClassVar[bool] = False  # whether `apply` is given the gradients' average
+    is_sized: ClassVar[bool] = False  # whether it has a `BlockHistory`, and so its gradient is clipped
     takes_gains: ClassVar[bool] = False  # whether it wants `Context.gains`
-    needs_orthogonalize: ClassVar[bool] = False  # if so, a later rule serves its blocks without that option
 
     @abc.abstractmethod
     def init(self, params: Leaves) -> State: ...
@@ -75,6 +75,18 @@ class Rule(abc.ABC, Generic[State]):
         """Of the gradient's parts, as `(groups, parts)`. They show whether it is finite."""
         return factors.length(gradients.compact(self.name))[None, None]
 
+    def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
+        """The `norms` of the parts, where an input counts for more if the factor has seen little of it."""
+        return norms
+
+    def clipped(self, gradients: Gradients, clips: jax.Array) -> Leaves:
+        """The stack's gradients, dense, with each group's multiplied by its entry in `clips`."""
+        leaves: Leaves = {}
+        for block, span in self.spans:
+            shares = block.unfold(jnp.broadcast_to(clips[span, None, None], block.shape))
+            leaves |= {name: x * shares[name] for name, x in gradients.dense(block).items()}
+        return leaves
+
     def scale(self, table_scale: Any, normalize: bool) -> Any:
         """How many times the learning rate the block steps."""
         return table_scale if "table" in self.block.layer else 1.0
@@ -95,6 +107,15 @@ class Rule(abc.ABC, Generic[State]):
         return self.block.name
 
     @property
+    def takes_average(self) -> bool:
+        """Whether momentum comes before the rule, with `normalize`. Else it comes after; a table has none."""
+        return self.is_sized and not self.block.is_table
+
+    @property
+    def groups(self) -> int:
+        return sum(block.shape[0] for block in self.blocks)
+
+    @property
     def spans(self) -> list[tuple[Block, slice]]:
         edges = [0, *itertools.accumulate(block.shape[0] for block in self.blocks)]
         return list(zip(self.blocks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
@@ -103,6 +124,7 @@ class Rule(abc.ABC, Generic[State]):
 class MeasuredRule(Rule[State]):
     """A rule whose state has `statistics`, which a refresh averages, and their `inverses`, by group."""
 
+    is_sized = True
     counts_lookups = False  # whether `apply` counts the live ids, which a refresh then leaves out
 
     @abc.abstractmethod
@@ -112,6 +134,10 @@ class MeasuredRule(Rule[State]):
     @abc.abstractmethod
     def damp(self, statistics: Any, options: Options) -> Damped:
         """The factors to invert. All rules' are inverted together, as one call serves all of a size."""
+
+    def for_fisher(self, statistics: Any) -> Any:
+        """The part of `observe`'s result that a `Fisher` keeps."""
+        return statistics
 
     def observe_outputs(self, activations: Activations, cotangents: Taps) -> Any:
         return activations.outputs(cotangents, self.block.output_full)
@@ -133,10 +159,14 @@ class MeasuredRule(Rule[State]):
         return factors.length(self.fold(gradients), 2)
 
     def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
-        """The `norms` of the parts, where an input counts for more if the factor has seen little of it."""
-        if state.inverses.input is None:
+        inverses = state.inverses
+        if inverses.input is None:
             return norms
-        return norms * factors.root(factors.diagonal(state.inverses.input))
+        return (
+            norms
+            * factors.root(factors.diagonal(inverses.input))
+            * jax.lax.rsqrt(inverses.input_mean)[:, None]
+        )
 
     def needs_upkeep(self, state: State) -> Any:
         """Whether `upkeep` has work to do."""
@@ -148,7 +178,7 @@ class MeasuredRule(Rule[State]):
 
     def zeros(self, shape: tuple[int, ...] = ()) -> jax.Array:
         """Zeros of `shape` for each group."""
-        return jnp.zeros((self.spans[-1][1].stop, *shape), self.block.dtype)
+        return jnp.zeros((self.groups, *shape), self.block.dtype)
 
     def fold(self, gradients: Gradients) -> jax.Array:
         return jnp.concatenate([block.fold(gradients.dense(block)) for block in self.blocks])

@@ -8,14 +8,14 @@ import jax
 from kfac_jax_port._blocks import Block
 from kfac_jax_port._checks import check_flag, check_range, check_whole
 from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, take_rows
-from kfac_jax_port._rules.history import History
+from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import Leaves
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """All but `normalize` may be traced."""
+    """All but the flags may be traced."""
 
     damping: Any
     absolute_damping: Any
@@ -24,9 +24,11 @@ class Options:
     invert_every: Any
     seed: Any
     normalize: bool = dataclasses.field(metadata={"static": True})
+    orthogonalize: bool = dataclasses.field(metadata={"static": True})
 
     def check(self) -> None:
         check_flag("normalize", self.normalize)
+        check_flag("orthogonalize", self.orthogonalize)
         check_range("damping", self.damping, 0)
         check_range("absolute_damping", self.absolute_damping, 0)
         check_range("decay", self.decay, 0, 1)
@@ -78,11 +80,15 @@ class Norms(NamedTuple):
 class Context(NamedTuple):
     options: Options
     params: Leaves
-    gradients: Gradients
+    gradients: Gradients  # clipped, but for the packs
+    averages: Gradients  # the same, after momentum for the rules that take it first
+    memory: Any  # of that momentum, in steps
     norms: Norms
+    whitened: Leaves  # by stack: each group's norm, from `Rule.whiten`; 0 if the step is skipped
+    clips: Leaves  # by stack: what clipping multiplies each group's gradient by
     live: Leaves  # which of each table's `BatchIds` have any weight in the loss
     finite: jax.Array  # if not, the step is skipped and no state may change
     steps: jax.Array  # taken before this one
-    histories: dict[str, History]  # by stack
+    histories: dict[str, BlockHistory]  # by stack, before this step
     gains: Leaves  # by fallback, where known: how far a unit of each entry moves the values that it meets
     starts: Leaves  # for `MeasuredRule.unfold`

@@ -1,4 +1,4 @@
-"""What a block remembers of its gradients: enough to clip them, and to tell when its factors are stale."""
+"""What a block remembers of its gradients and steps: enough to size them, clip them and see stale factors."""
 
 from typing import Any, NamedTuple
 
@@ -9,18 +9,26 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port._rules import settings
 
 
-class History(NamedTuple):
-    """One number for each group of a stack. Norms are those of `MeasuredRule.whiten`, and 0 until known."""
+class BlockHistory(NamedTuple):
+    """One number for each group of a stack. Norms are those of `Rule.whiten`. Each is 0 until it is known."""
 
     refreshes: jax.Array  # that are in the statistics' average
     age: jax.Array  # steps with a gradient, since a refresh last fell on one
+    moves: jax.Array  # steps with a gradient, in all
     noise: jax.Array  # times the squared rounding error, a gradient that is all noise
     typical_norm: jax.Array  # the running RMS
     refresh_norm: jax.Array  # at the last refresh
+    typical_step: jax.Array  # the running RMS of the steps' sizes, before they are divided by it
 
     @classmethod
-    def empty(cls, groups: int, dtype: Any) -> "History":
-        return cls._make(jnp.zeros(groups, x) for x in (jnp.int32, jnp.int32, jnp.float32, dtype, dtype))
+    def empty(cls, groups: int, dtype: Any) -> "BlockHistory":
+        return cls._make(jnp.zeros(groups, x) for x in (*[jnp.int32] * 3, jnp.float32, *[dtype] * 3))
+
+    @property
+    def share(self) -> jax.Array:
+        """Of this step's value in a running mean, whose memory so grows with the run."""
+        moves = self.moves.astype(self.typical_norm.dtype)
+        return jnp.maximum(settings.FORGETTING / (moves + settings.FORGETTING), 1 / settings.MEMORY)
 
     def is_stale(self, norm: jax.Array, longest_gap: jax.Array) -> jax.Array:
         """Whether a gradient of this norm calls for a refresh now, whatever the schedule says."""
@@ -33,13 +41,20 @@ class History(NamedTuple):
     def clipped(self, norm: jax.Array) -> jax.Array:
         return jnp.where(self.typical_norm > 0, jnp.minimum(norm, settings.CLIP * self.typical_norm), norm)
 
-    def after(self, norm: jax.Array, refreshed: jax.Array) -> "History":
-        """With a step's norm in. A step without a gradient says nothing of the typical one."""
-        decay, old = settings.NORM_DECAY, jnp.where(self.typical_norm > 0, self.typical_norm, norm)
-        typical = old * factors.root(decay + (1 - decay) * factors.ratio(self.clipped(norm), old) ** 2)
-        met = refreshed & (norm > 0)
+    def after(self, norm: jax.Array, typical_step: jax.Array, refreshed: jax.Array) -> "BlockHistory":
+        """With a step in. One without a gradient says nothing of the typical one."""
+        moved, typical_norm = norm > 0, running_rms(self.typical_norm, self.clipped(norm), self.share)
         return self._replace(
-            age=jnp.where(met, 0, self.age) + (norm > 0),
-            typical_norm=jnp.where(norm > 0, typical, old),
-            refresh_norm=jnp.where(met, norm, self.refresh_norm),
+            age=jnp.where(refreshed & moved, 0, self.age) + moved,
+            moves=self.moves + moved,
+            typical_norm=jnp.where(moved, typical_norm, self.typical_norm),
+            refresh_norm=jnp.where(refreshed & moved, norm, self.refresh_norm),
+            typical_step=jnp.where(moved, typical_step.astype(norm.dtype), self.typical_step),
         )
+
+
+def running_rms(old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
+    """An `old` of 0 is not yet known. No square is formed that could overflow."""
+    top = jax.lax.stop_gradient(jnp.maximum(old, new))
+    mean = (1 - share) * factors.ratio(old, top) ** 2 + share * factors.ratio(new, top) ** 2
+    return jnp.where(old > 0, top * factors.root(mean), new)

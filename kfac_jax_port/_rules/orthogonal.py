@@ -1,98 +1,77 @@
-"""Dense layers, convolutions and experts by default: `A⁻¹ M G⁻¹`, orthogonalized in the whitened space."""
+"""Evening out the singular values of `A⁻¹ M G⁻¹`, in the space that the factors whiten."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Gradients, Leaves, Steps
-from kfac_jax_port._rules.kronecker import Kronecker, KroneckerState
-from kfac_jax_port._rules.sizing import to_unit_change, unseen_share
+from kfac_jax_port._rules.history import running_rms
 
 _QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, by Keller Jordan and others
 _TURNS = 2
-_SMALL_SIDE, _SMALL_STACK = 257, 8
 
-_Operands = tuple[jax.Array, jax.Array, jax.Array]
+
+class Gram(NamedTuple):
+    """The running mean of `MᵀA⁻¹M`, or of `MG⁻¹Mᵀ` if that is smaller."""
+
+    matrix: jax.Array  # over the square of `norm`
+    norm: jax.Array  # the running RMS of the whitened `M`
+
+
+class Operands(NamedTuple):
+    matrix: jax.Array  # M
+    input_inverse: jax.Array
+    output_inverse: jax.Array
+    gram: Gram
+    share: jax.Array  # of this `M` in it
 
 
 class Polar(NamedTuple):
     step: jax.Array  # U
     change: jax.Array  # tr(UᵀAU), for the damped A
-    length: jax.Array  # tr(UᵀU)
+    gram: Gram
 
 
-class Orthogonal(Kronecker):
-    title, momentum_first, needs_orthogonalize = "orthogonal", True, True
+def orthogonalize(operands: Operands) -> Polar:
+    """`A⁻¹ M G⁻¹` times a rough inverse root of the whitened Gram matrix, so neither factor needs a root.
 
-    def relative_damping(self) -> tuple[Any, Any]:
-        return settings.ORTHOGONAL_INPUT_DAMPING, settings.ORTHOGONAL_OUTPUT_DAMPING
-
-    def norms(self, gradients: Gradients) -> jax.Array:
-        return factors.norm(self.fold(gradients))
-
-    def apply(self, state: KroneckerState, context: Context) -> tuple[Steps, KroneckerState]:
-        return self._sized(orthogonalize(*self._operands(state, context)), state, context)
-
-    @classmethod
-    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Steps, Any]]:
-        """On an accelerator small layers are padded to one shape: their time is that of their launches."""
-        small = [stack for stack in stacks if stack._is_small and stack.block.dtype == stacks[0].block.dtype]
-        if len(small) < 2:
-            return super().apply_all(stacks, states, context)
-        operands = [stack._operands(states[stack.name], context) for stack in small]
-        found = jax.lax.platform_dependent(operands, cpu=_one_by_one, default=_together)
-        done = {s: s._sized(polar, states[s.name], context) for s, polar in zip(small, found, strict=True)}
-        return [done.get(stack) or stack.apply(states[stack.name], context) for stack in stacks]
-
-    @property
-    def _is_small(self) -> bool:
-        full = self.block.input_full and self.block.output_full
-        return full and max(self.block.shape[1:]) <= _SMALL_SIDE and self.spans[-1][1].stop <= _SMALL_STACK
-
-    def _operands(self, state: Any, context: Context) -> _Operands:
-        return self.fold(context.gradients), state.inverses.input, state.inverses.output
-
-    def _sized(self, polar: Polar, state: KroneckerState, context: Context) -> tuple[Steps, KroneckerState]:
-        (step, damped_change, length), shift = polar, state.inverses.shift
-        change = jnp.maximum(damped_change - shift * length, 1e-6 * shift * length)
-        change += unseen_share(self.block, state.statistics.rows, context) * length
-        scale = to_unit_change(self.block, change, state.inverses, context)
-        steps = self.unfold(step * scale[:, None, None], context)
-        return steps._replace(squares=length * scale * scale), state  # which takes no pass over the step
-
-
-def _one_by_one(operands: list[_Operands]) -> list[Polar]:
-    return [orthogonalize(*own) for own in operands]
-
-
-def _together(operands: list[_Operands]) -> list[Polar]:
-    """Zeros around a matrix add no singular value, so they leave its result as it was."""
-    step, *sums = orthogonalize(*map(factors.joined, zip(*operands, strict=True)))
-    shapes = [matrix.shape for matrix, _, _ in operands]
-    parts = factors.cut(step, shapes), *(factors.cut(x, [shape[:1] for shape in shapes]) for x in sums)
-    return list(map(Polar, *parts))
-
-
-def orthogonalize(matrix: jax.Array, input_inverse: jax.Array, output_inverse: jax.Array) -> Polar:
-    """A multiple of `U = A^-½ polar(A^-½ M G^-½) G^-½`, with `polar` roughly.
-
-    That is `A⁻¹ M G⁻¹` times the inverse root of its product with `Mᵀ`, so neither factor needs a root.
+    With this `M`'s own Gram matrix that is `A^-½ polar(A^-½ M G^-½) G^-½`, which shortens a rare label's
+    gradient and lengthens the others'. With the running mean, the step is linear in `M`.
     """
-    matrix = matrix / factors.per_group(factors.largest(matrix), matrix)
-    half = factors.right(matrix, output_inverse)
-    step = factors.left(input_inverse, half)
-    _, inputs, outputs = matrix.shape
-    if 1 < outputs <= inputs:
-        root = _inverse_root(factors.product(matrix.mT, step))
-        step, half = factors.product(step, root), factors.product(half, root)
-    elif 1 < inputs < outputs:
-        root = _inverse_root(factors.product(step, matrix.mT))
-        step, half = factors.product(root, step), factors.product(root.mT, half)
-    return Polar(step, factors.inner(step, half), factors.inner(step, step))  # `half` is still A·step
+    matrix, input_inverse, output_inverse, old, share = operands
+    tall = matrix.shape[1] >= matrix.shape[2]
+    half = factors.left(input_inverse, matrix) if tall else factors.right(matrix, output_inverse)
+    own = factors.product(matrix.mT, half) if tall else factors.product(half, matrix.mT)
+    inverse = output_inverse if tall else input_inverse
+
+    square = jnp.maximum(
+        factors.inner(own if factors.is_full(inverse) else factors.diagonal(own), inverse), 0
+    )
+    norm = running_rms(old.norm, factors.root(square), share)
+    kept, added = (1 - share) * factors.ratio(old.norm, norm) ** 2, jnp.where(old.norm > 0, share, 1)
+    mean = old.matrix * kept[:, None, None] + own * factors.ratio(added, norm * norm)[:, None, None]
+
+    root = _inverse_root(factors.right(mean, inverse))
+    side = factors.left(inverse, root)  # symmetric
+    if tall:
+        step, change = factors.product(half, side), factors.inner(side, factors.product(own, side))
+    else:
+        step = factors.product(side, half)
+        change = factors.inner(step, factors.product(root, half))
+    return Polar(step, change, Gram(mean, norm))
+
+
+def one_by_one(operands: list[Operands]) -> list[Polar]:
+    return [*map(orthogonalize, operands)]
+
+
+def together(operands: list[Operands]) -> list[Polar]:
+    """For matrices that are all tall or all wide. Zeros around one add no singular value."""
+    found = orthogonalize(jax.tree.map(lambda *parts: factors.joined(parts), *operands))
+    shapes = [Polar(own.matrix, own.share, own.gram) for own in operands]
+    parts = jax.tree.map(lambda whole, *like: factors.cut(whole, [x.shape for x in like]), found, *shapes)
+    return jax.tree.transpose(jax.tree.structure(found), None, parts)
 
 
 def _inverse_root(gram: jax.Array) -> jax.Array:

@@ -1,21 +1,24 @@
-"""The constants of the method. docs/method.md gives the reasons."""
+"""The constants of the method. docs/method.md gives the reasons; `benchmarks.constants` takes each out."""
 
-# Damping, times the factor's mean eigenvalue.
-INPUT_DAMPING, OUTPUT_DAMPING = 0.3, 3.0
-ORTHOGONAL_INPUT_DAMPING, ORTHOGONAL_OUTPUT_DAMPING = 0.1, 1.0
-FALLBACK_DAMPING = 0.1
+# Damping, times the factor's mean eigenvalue; and the lookups a batch that it adds to every row's count.
+INPUT_DAMPING, OUTPUT_DAMPING, PRIOR_LOOKUPS = 0.1, 1.0, 1.0
+TIED_INPUT_DAMPING, TABLE_OUTPUT_DAMPING = 0.3, 3.0
+# Without `normalize` nothing else bounds a step, so every block has these.
+TEXTBOOK_INPUT_DAMPING, TEXTBOOK_OUTPUT_DAMPING, TEXTBOOK_LOOKUPS = 0.3, 3.0, 3.0
 
-# Momentum that comes first.
-CLIP, NORM_DECAY = 5.0, 0.9  # a gradient is clipped at this many times its running RMS norm
+# A running mean gives the value after `t` others the share max(FORGETTING / (t + FORGETTING), 1 / MEMORY).
+FORGETTING, MEMORY = 20.0, 1000.0
+CLIP = 30.0  # times the gradient's running RMS
+LONGEST_STEP = 10.0  # times the rate
+
 MOMENTUM_STEPS, MOST_MOMENTUM = 16.0, 0.95
 
-UNSEEN_SHARE = 0.03  # of the mean eigenvalue: the least that the sizing takes any input direction to have
+LEAST_INPUT = 1.0  # the squared norm that an input counts as having, if it can grow
+OWN_SCALE = 10.0  # a feature's scale is at most this many times its mean square,
+RARE_FEATURE = 0.05  # unless its mean deviation, squared, is under this share of that
 VECTOR_SCALE = 0.2
-DECODER_SCALE, TIED_SCALE = 3.0, 2.0  # a tied table's comes on top of `table_scale`
-DECODER_OUTPUTS, DECODER_RATIO = 1024, 8  # a decoder has more outputs than this, and than this many an input
 
-PRIOR_LOOKUPS = 3.0  # a batch, added to every row's count
-ROW_CAP, EVEN_ROW_CAP = 2.0, 1.5  # times the typical row's step
+PRIOR_VISITS = 3.0  # on which a row's gradient is taken to have had the table's usual size
 MOST_REACH = 3.0  # how many times as far a rare row may step
 COUNT_DECAY = 0.99
 

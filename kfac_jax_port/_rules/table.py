@@ -1,7 +1,8 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from kfac_jax_port._rows import Pack, pack_dense, pick, take_rows, write_rows
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options, Steps
 from kfac_jax_port._rules.damping import Damped, damp_output
+from kfac_jax_port._rules.history import running_rms
 from kfac_jax_port._rules.sizing import fade_out_noise, inverse_root
 
 _LARGEST_UNIT = 2.0**60  # reached every 4,100 steps, far from float32's end at 2**128
@@ -27,36 +29,37 @@ class TableMoments(NamedTuple):
     entries: jax.Array  # that have a weight
 
 
-class TableState(NamedTuple):
+class LookupState(NamedTuple):
     statistics: TableMoments
     inverses: Damped
-    counts: dict[str, jax.Array]  # by table: each row's decayed total of lookups, times `unit`
+    lookup_square: jax.Array  # the running mean of one lookup's squared `∇ G⁻¹`
+    rows: dict[
+        str, jax.Array
+    ]  # by table: the fields of a `Row`, side by side, so that one read gets them all
     unit: jax.Array  # raising it decays every count without touching any
 
 
-class _Rows(NamedTuple):
-    """One number for each slot of a pack, as `(tiles, tile)`."""
+class Row(NamedTuple):
+    """What a table keeps of each row. Zeros stand for one that was never looked up."""
 
-    batch: jax.Array  # lookups in this batch
-    total: jax.Array  # in all batches, decayed
-    average: jax.Array  # in a batch
-    step: jax.Array  # the squared norm of ∇ G⁻¹
-
-    @property
-    def recent(self) -> jax.Array:
-        return jnp.maximum(self.average, self.batch)
+    count: Any  # its decayed total of lookups, times `LookupState.unit`
+    visits: Any  # the batches that gave it a gradient
+    size: Any  # the mean over those of one lookup's squared `∇ G⁻¹`, as a multiple of `lookup_square`
 
 
-class _Shares(NamedTuple):
-    """How a table's step is divided among its rows."""
+class _Tables(NamedTuple):
+    """Numbers that each table of a pack has one of."""
 
-    scales: jax.Array  # of each row's ∇ G⁻¹
-    weights: jax.Array  # of each row in the typical step, which is sized to 1
-    cap: Any  # times the typical step
-    reach: Any  # multiplies each row's step after that
+    moments: TableMoments
+    inverses: Damped
+    lookup_square: jax.Array
+    typical_step: jax.Array
+    share: jax.Array
+    clip: jax.Array
+    fade: jax.Array
 
 
-class Table(MeasuredRule[TableState]):
+class Table(MeasuredRule[LookupState]):
     title, kinds, counts_lookups = "table", ("kronecker",), True
 
     def suits(self) -> bool:
@@ -68,13 +71,14 @@ class Table(MeasuredRule[TableState]):
     def takes_row_sparse(self) -> bool:
         return self.block.by_rows
 
-    def init(self, params: Leaves) -> TableState:
+    def init(self, params: Leaves) -> LookupState:
         outputs, unit = self.zeros(self.block.factor_shapes[1]), jnp.ones((), jnp.float32)
         statistics = TableMoments(outputs, self.zeros(), self.zeros(), self.zeros())
-        counts = {
-            b.name: placement.row_zeros(params[b.name], b.shape[1], b.dtype, b.by_rows) for b in self.blocks
+        rows = {
+            b.name: placement.row_zeros(params[b.name], (b.shape[1], len(Row._fields)), b.dtype, b.by_rows)
+            for b in self.blocks
         }
-        return TableState(statistics, Damped.identity(None, outputs), counts, unit)
+        return LookupState(statistics, Damped.identity(None, outputs), self.zeros(), rows, unit)
 
     def observe(self, activations: Activations, outputs: Outputs) -> TableMoments:
         uses: Any = zip(activations.layers, outputs.live, strict=True)
@@ -85,19 +89,19 @@ class Table(MeasuredRule[TableState]):
         lengths = jnp.array([block.shape[1] for block in self.blocks], self.block.dtype)
         input_mean = factors.ratio(statistics.total, statistics.rows * lengths)
         input_mean = jnp.where(input_mean == 0, 1, input_mean)
-        return damp_output(statistics.output, input_mean, options, settings.OUTPUT_DAMPING)
+        return damp_output(statistics.output, input_mean, options, settings.TABLE_OUTPUT_DAMPING)
 
-    def needs_upkeep(self, state: TableState) -> jax.Array:
+    def needs_upkeep(self, state: LookupState) -> jax.Array:
         return state.unit > _LARGEST_UNIT
 
-    def upkeep(self, state: TableState) -> TableState:
+    def upkeep(self, state: LookupState) -> LookupState:
+        def rescaled(carry: tuple[Leaves, jax.Array]) -> tuple[Leaves, jax.Array]:
+            divisors = np.array(Row(count=_LARGEST_UNIT, visits=1, size=1), self.block.dtype)
+            return {name: rows / divisors for name, rows in carry[0].items()}, carry[1] / _LARGEST_UNIT
+
         # A loop of one turn or none updates its buffers in place, where a cond may copy them.
-        counts, unit = jax.lax.while_loop(
-            lambda carry: carry[1] > _LARGEST_UNIT,
-            lambda carry: jax.tree.map(lambda value: value / _LARGEST_UNIT, carry),
-            (state.counts, state.unit),
-        )
-        return state._replace(counts=counts, unit=unit)
+        rows, unit = jax.lax.while_loop(lambda x: x[1] > _LARGEST_UNIT, rescaled, (state.rows, state.unit))
+        return state._replace(rows=rows, unit=unit)
 
     def _packs(self, gradients: Gradients) -> list[Pack]:
         dense = {b.name: b.fold(gradients.leaves)[0] for b in self.blocks if b.name not in gradients.merged}
@@ -108,113 +112,149 @@ class Table(MeasuredRule[TableState]):
         """Of the pack's tables in the stack."""
         return np.array([*map([block.name for block in self.blocks].index, pack.names)], np.int32)
 
-    def _totals(self, packs: list[Pack], values: list[jax.Array]) -> jax.Array:
-        """Each table's sum of a number for each slot, in the stack's order."""
-        totals = jnp.concatenate([pack.tiling.totals(x) for pack, x in zip(packs, values, strict=True)])
-        return pick(totals, np.concatenate([*map(self._places, packs)]).argsort())
+    def _in_order(self, packs: list[Pack], values: Sequence[jax.Array]) -> jax.Array:
+        """From a number for each table of each pack, to the stack's order."""
+        return pick(jnp.concatenate(values), np.concatenate([*map(self._places, packs)]).argsort())
 
     def norms(self, gradients: Gradients) -> jax.Array:
         packs = self._packs(gradients)
-        return factors.root(self._totals(packs, [pack.squares() for pack in packs]))[:, None]
+        return factors.root(self._in_order(packs, [own.tiling.totals(own.squares()) for own in packs]))[
+            :, None
+        ]
 
-    def apply(self, state: TableState, context: Context) -> tuple[Steps, TableState]:
+    def clipped(self, gradients: Gradients, clips: jax.Array) -> Leaves:
+        return {}  # `apply` has each row's scale take it in
+
+    def scale(self, table_scale: Any, normalize: bool) -> Any:
+        return table_scale / self.block.gain if normalize else table_scale
+
+    def apply(self, state: LookupState, context: Context) -> tuple[Steps, LookupState]:
         state = state._replace(unit=jnp.where(context.finite, state.unit / settings.COUNT_DECAY, state.unit))
         steps: Leaves = {}
-        packs, squares = self._packs(context.gradients), []
+        packs, found, all_tables = self._packs(context.gradients), [], self._tables(state, context)
         for pack in packs:
             places = self._places(pack)
-            half = _times(pack, state.inverses.output, places)
-            state, *lookups = _count(pack, state, context)
-            rows = _Rows._make([*lookups, half.squares()])
-            scales = self._row_scales(pack, rows, state, context)
-            squares.append(rows.step * scales * scales)
+            half = pack.map_tiles(partial(_times, state.inverses.output, places))
+            tables, squares = jax.tree.map(partial(pick, places=places), all_tables), half.squares()
+            scales, row, tables = _row_scales(
+                pack, squares, _read(pack, state, context), tables, state, context
+            )
+            state = _write(pack, row, state, context)
+            found.append(
+                (pack.tiling.totals(squares * scales * scales), tables.typical_step, tables.lookup_square)
+            )
             for place, step in zip(places, half.scaled(scales), strict=True):
                 block = self.blocks[place]
                 merged = context.gradients.merged.get(block.name)
                 steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
-        return Steps(steps, self._totals(packs, squares)), state
+        squares, typical, lookup_square = (self._in_order(packs, own) for own in zip(*found, strict=True))
+        return Steps(steps, squares, typical), state._replace(lookup_square=lookup_square)
 
-    def _row_scales(self, pack: Pack, rows: _Rows, state: TableState, context: Context) -> jax.Array:
-        """What each row of `∇ G⁻¹` is multiplied by. A table's own numbers are spread over its tiles."""
-        options, tiling, places = context.options, pack.tiling, self._places(pack)[pack.tiling.owners]
-
-        def of_table(values: jax.Array) -> jax.Array:
-            return pick(values, places)[:, None] if values.ndim == 1 else values
-
-        def total(values: jax.Array) -> jax.Array:
-            return pick(tiling.totals(values), tiling.owners)[:, None]
-
-        moments, inverses = jax.tree.map(of_table, state[:2])
-        # What one lookup adds to a count: 1, or in a bag the mean squared weight.
-        one = jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1)
-        count = jnp.where(options.damping > 0, rows.recent, rows.average)
-        count += options.damping * settings.PRIOR_LOOKUPS * one
-        count += inverses.shift * inverses.input_mean * moments.rows
-        scales = 1 / jnp.where(count > 0, count, one)
-        if not options.normalize:
-            return scales * (jnp.where(moments.rows > 0, moments.rows, 1) / inverses.output_mean)
-
-        scales, weights, cap, reach = self.shares(scales * one, rows.batch / one, rows)
-        squares = rows.step * (scales * scales)
-        # A gradient from another batch may share no row with this one. Then its rows weigh alike.
-        weights = weights + 1e-9 * (squares > 0)
-        all_weights = total(weights)
-        cap = cap**2 * factors.ratio(total(weights * squares), all_weights)
-        change = factors.ratio(total(weights * jnp.minimum(squares, cap)), all_weights)
-        change *= jnp.where(moments.total > 0, factors.ratio(moments.total, moments.rows), 1)  # tr(A)
-        sizes = np.array([math.prod(block.shape) for block in self.blocks], np.float32)
-        bound = of_table(factors.root(context.histories[self.name].noise * sizes))
+    def _tables(self, state: LookupState, context: Context) -> _Tables:
+        history, inverses = context.histories[self.name], state.inverses
+        entries = np.array([math.prod(block.shape) for block in self.blocks], np.float32)
         unit = jax.lax.rsqrt(inverses.input_mean) * jax.lax.rsqrt(inverses.output_mean)
-        size = fade_out_noise(of_table(context.norms.wholes[self.name]) * unit, bound)
-        size *= inverse_root(change / self.block.shape[2])
-        return scales * size * reach * jnp.where(squares > cap, factors.root(factors.ratio(cap, squares)), 1)
-
-    def shares(self, inverse_counts: jax.Array, lookups: jax.Array, rows: _Rows) -> _Shares:
-        """A row that was often updated is better known, so it takes a smaller share of the step."""
-        visits = jnp.maximum(factors.ratio(rows.total, rows.recent), 1)
-        return _Shares(inverse_counts * jax.lax.rsqrt(visits), lookups, settings.ROW_CAP, 1)
-
-
-class EvenTable(Table):
-    """The default. Orthogonalized layers take a full step in every batch, and rare rows must keep up."""
-
-    needs_orthogonalize = True
-
-    def scale(self, table_scale: Any, normalize: bool) -> Any:
-        return table_scale / self.block.gain
-
-    def shares(self, inverse_counts: jax.Array, lookups: jax.Array, rows: _Rows) -> _Shares:
-        """A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam."""
-        reach = jnp.clip(inverse_root(factors.ratio(rows.average, rows.recent)), 1, settings.MOST_REACH)
-        alike = (lookups > 0).astype(lookups.dtype)
-        return _Shares(factors.root(inverse_counts), alike, settings.EVEN_ROW_CAP, reach)
+        fade = fade_out_noise(context.norms.wholes[self.name] * unit, factors.root(history.noise * entries))
+        return _Tables(
+            state.statistics._replace(output=None),
+            inverses._replace(output=None),
+            state.lookup_square,
+            history.typical_step,
+            history.share,
+            context.clips[self.name],
+            fade,
+        )
 
 
-def _times(pack: Pack, factor: jax.Array, places: np.ndarray) -> Pack:
-    return pack.map_tiles(lambda tiles, owners: factors.right(tiles, pick(factor, places[owners])))
+def _times(factor: jax.Array, places: np.ndarray, tiles: jax.Array, owners: np.ndarray) -> jax.Array:
+    return factors.right(tiles, pick(factor, places[owners]))
 
 
-def _count(
-    pack: Pack, state: TableState, context: Context
-) -> tuple[TableState, jax.Array, jax.Array, jax.Array]:
-    """The state with this batch's lookups in the counts; then the first three fields of `_Rows`."""
-    tiling, counts, unit, own = pack.tiling, dict(state.counts), state.unit, []
-    live = jnp.concatenate([context.live[name] for name in pack.names])
-    shares = jnp.concatenate([context.gradients.looked_up[name].counts for name in pack.names])
-    batch = jax.ops.segment_sum(
-        jnp.where(live, shares, 0).astype(pack.rows.dtype), pack.found, tiling.edges[-1]
+def _row_scales(
+    pack: Pack, squares: jax.Array, row: Row, tables: _Tables, state: LookupState, context: Context
+) -> tuple[jax.Array, Row, _Tables]:
+    """What each row of `∇ G⁻¹` is multiplied by; and what the rows and tables keep.
+
+    A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
+    """
+    options, total, (moments, inverses, *_) = context.options, pack.tiling.totals, tables
+
+    def spread(values: jax.Array) -> jax.Array:
+        return pick(values, pack.tiling.owners)[:, None]
+
+    # What one lookup adds to a count: 1, or in a bag the mean squared weight.
+    one = spread(jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1))
+    visited = context.finite & (pack.squares() > 0)  # a row with no gradient is padding
+    lookups = _lookups(pack, context)
+    if options.normalize:  # a penalty, or an earlier microbatch, gives a gradient without a lookup
+        lookups = jnp.where(lookups > 0, lookups, one)
+    lookups = jnp.where(visited, lookups, 0)
+    row = row._replace(count=row.count + lookups * state.unit)
+    decay = settings.COUNT_DECAY
+    all_steps = -jnp.expm1((context.steps + 1) * jnp.log1p(decay - 1)) / (1 - decay)  # 1 + decay + decay² + …
+    average = row.count / state.unit / all_steps.astype(lookups.dtype)
+    recent = jnp.maximum(average, lookups)
+    prior = settings.PRIOR_LOOKUPS if options.normalize else settings.TEXTBOOK_LOOKUPS
+    count = jnp.where(options.damping > 0, recent, average) + options.damping * prior * one
+    count += spread(inverses.shift * inverses.input_mean * moments.rows)
+    count = jnp.where(count > 0, count, one)
+    if not options.normalize:
+        return (
+            spread(jnp.where(moments.rows > 0, moments.rows, 1) / inverses.output_mean) / count,
+            row,
+            tables,
+        )
+
+    squares, lookups = (
+        jnp.where(visited, squares * spread(tables.clip**2), 0),
+        jnp.maximum(lookups / one, visited),
     )
-    # A row with no gradient is padding.
-    batch = jnp.where(context.finite & (pack.squares().ravel() > 0), batch, 0)
-    for name, added in zip(pack.names, tiling.split(batch * unit), strict=True):
-        if len(added) < len(counts[name]):
-            # Writing first makes the read depend on the write, so XLA need not copy the counts.
-            ids = context.gradients.merged[name].ids
-            counts[name] = write_rows(counts[name], ids, added, add=True)
-            own.append(placement.replicate(take_rows(counts[name], ids)))
-        else:
-            counts[name] += added
-            own.append(counts[name])
-    total, decay = tiling.tiled(tiling.join(own)) / unit, settings.COUNT_DECAY
-    all_steps = -jnp.expm1((context.steps + 1) * math.log(decay)) / (1 - decay)  # 1 + decay + decay² + …
-    return state._replace(counts=counts), tiling.tiled(batch), total, total / all_steps.astype(total.dtype)
+    # Many lookups that agree add up to more than their noise, so rows with few say most about a single one.
+    each = factors.ratio(jnp.ones_like(lookups), lookups)
+    fresh, old = factors.ratio(total(squares * each * each), total(each)), tables.lookup_square
+    lookup_square = factors.blend(old, fresh, jnp.where(old > 0, tables.share, 1), fresh > 0)
+    squares = factors.ratio(squares, spread(lookup_square))
+
+    # A row's size ages by its visits. By steps, a rare row would forget its last click before the next.
+    size, visits = jnp.where(row.visits > 0, row.size, 1), row.visits + visited
+    own = jnp.minimum(squares * each, settings.CLIP**2 * jnp.maximum(size, 1))
+    size += (own - size) / jnp.minimum(visits + settings.PRIOR_VISITS, settings.MEMORY)
+    row = row._replace(visits=visits, size=jnp.where(visited, size, row.size))
+
+    weights = jnp.where(visited, factors.ratio(one, size * count), 0)
+    trace = jnp.where(moments.total > 0, factors.ratio(moments.total, moments.rows), 1)  # of A
+    changes = squares * weights * spread(trace / pack.rows.shape[1])
+    now = factors.root(factors.ratio(total(changes), total(visited.astype(changes.dtype))))
+    typical = running_rms(tables.typical_step, now, tables.share)
+    # A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam.
+    reach = jnp.clip(inverse_root(factors.ratio(average, recent)), 1, settings.MOST_REACH)
+    scales = inverse_root(jnp.maximum(spread(typical**2), changes / settings.LONGEST_STEP**2))
+    scales *= factors.root(weights) * reach * spread(tables.fade * tables.clip * inverse_root(lookup_square))
+    return scales, row, tables._replace(lookup_square=lookup_square, typical_step=typical)
+
+
+def _lookups(pack: Pack, context: Context) -> jax.Array:
+    """Of each slot's row in this batch."""
+    live = jnp.concatenate([context.live[name] for name in pack.names])
+    counts = jnp.concatenate([context.gradients.looked_up[name].counts for name in pack.names])
+    counts = jnp.where(live, counts, 0).astype(pack.rows.dtype)
+    return pack.tiling.tiled(jax.ops.segment_sum(counts, pack.found, pack.tiling.edges[-1]))
+
+
+def _read(pack: Pack, state: LookupState, context: Context) -> Row:
+    own = []
+    for name, slots in zip(pack.names, pack.tiling.lengths, strict=True):
+        rows = state.rows[name]
+        if slots < len(rows):
+            rows = placement.replicate(take_rows(rows, context.gradients.merged[name].ids))
+        own.append(rows)
+    return Row(*jnp.unstack(pack.tiling.tiled(pack.tiling.join(own)), axis=2))
+
+
+def _write(pack: Pack, row: Row, state: LookupState, context: Context) -> LookupState:
+    joined, rows = jnp.stack(row, axis=2).reshape(-1, len(row)).astype(pack.rows.dtype), dict(state.rows)
+    for name, own in zip(pack.names, pack.tiling.split(joined), strict=True):
+        if len(own) < len(rows[name]):
+            own = write_rows(rows[name], context.gradients.merged[name].ids, own, add=False)
+        rows[name] = own
+    return state._replace(rows=rows)

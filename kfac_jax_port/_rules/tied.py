@@ -7,9 +7,10 @@ import jax
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, Moments
 from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Damped, Leaves, Steps, Taps
-from kfac_jax_port._rules.kronecker import TwoFactors
-from kfac_jax_port._rules.sizing import sized
+from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options, Steps, Taps
+from kfac_jax_port._rules.damping import Damped, damp_both
+from kfac_jax_port._rules.kronecker import precondition
+from kfac_jax_port._rules.sizing import in_true_units, to_rate
 
 
 class TiedState(NamedTuple):
@@ -17,11 +18,16 @@ class TiedState(NamedTuple):
     inverses: Damped
 
 
-class Tied(TwoFactors[TiedState]):
-    title = "tied"
+class Tied(MeasuredRule[TiedState]):
+    title, kinds = "tied", ("kronecker",)
 
     def suits(self) -> bool:
         return super().suits() and self.block.flipped
+
+    @property
+    def takes_average(self) -> bool:
+        """It is not orthogonalized, so it needs no long memory, and one would slow the decoder."""
+        return False
 
     def init(self, params: Leaves) -> TiedState:
         sides = self.block.factor_shapes
@@ -51,20 +57,17 @@ class Tied(TwoFactors[TiedState]):
         inputs = a1 * trace(g1, a1) + g2 * trace(a2, g2)
         return factors.ratio(inputs, trace(inputs, inputs)), g1 * trace(a1, g1) + a2 * trace(g2, a2)
 
+    def damp(self, statistics: tuple[Moments, ...], options: Options) -> Damped:
+        return damp_both(*self.factors(statistics), options, settings.TIED_INPUT_DAMPING)
+
     def apply(self, state: TiedState, context: Context) -> tuple[Steps, TiedState]:
-        _, step = self.precondition(state.inverses, context)
-        change = factors.inner(step, factors.left(state.statistics[0].mean_input, step))
-        step = sized(self.block, step, change / state.inverses.input_mean, state.inverses, context)
-        return self.unfold(step, context), state
-
-
-class LightTied(Tied):
-    """The default, damped as lightly on the output side as the orthogonalized layers around it."""
-
-    needs_orthogonalize = True
-
-    def relative_damping(self) -> tuple[Any, Any]:
-        return settings.INPUT_DAMPING, settings.ORTHOGONAL_OUTPUT_DAMPING
-
-    def scale(self, table_scale: Any, normalize: bool) -> Any:
-        return table_scale if "table" in self.block.layer else 1.0
+        matrix = self.fold(context.averages)
+        if not context.options.normalize:
+            return self.unfold(
+                in_true_units(precondition(matrix, state.inverses)[0], state.inverses), context
+            ), state
+        unit, (inputs, mean) = factors.largest(matrix), factors.standardize(state.statistics[0].mean_input)
+        step, _ = precondition(matrix / unit[:, None, None], state.inverses)
+        change = factors.inner(step, factors.left(inputs, step))
+        scale, typical = to_rate(self, change, unit, mean, state.inverses, context)
+        return self.unfold(step * scale[:, None, None], context)._replace(typical=typical), state

@@ -22,7 +22,8 @@ TASKS: dict[str, Builder] = {
     "flights-4096": lambda name, _: dataclasses.replace(
         flights.build(name, steps=88, batch_size=4096, crosses=False), decays=True
     ),
-    "flights-epochs": _variant("flights-4096", steps=350, races=False, decays_idle_rows=True),
+    "flights-epochs": _variant("flights-4096", steps=350, races=False),
+    "flights-cancelled": lambda name, _: flights.build(name, steps=140, batch_size=2048, cancelled=True),
     "gowalla": gowalla.build,
     "clinc150": clinc150.build,
     "movielens": movielens.build,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import data
-from benchmarks.suite.task import Batch, Params, Task, on, split
+from benchmarks.suite.task import Batch, Params, Task, calibration, on, split
 from kfac_jax_port import losses
 
 
@@ -26,6 +26,7 @@ class Autoencoder(nn.Module):
 def build(name: str, folder: Path) -> Task:
     images, test = data.load_mnist(folder)
     train, validation = split({"image": images}, 2000)
+    everything = np.concatenate([images, test])
     model: Any = Autoencoder()
     mean = np.clip(train["image"].mean(axis=0) / 255, 1e-3, 1 - 1e-3).astype(np.float32)
 
@@ -53,4 +54,7 @@ def build(name: str, folder: Path) -> Task:
         test_metric=on(squared_error, {"image": test}),
         baselines=("adam", "adagrad", "muon", "soap", "sgd"),
         deep=True,
+        calibration=calibration(
+            lambda p, x: logits(p, x["image"] / 255), {"image": everything}, everything.sum() / 255
+        ),
     )

@@ -1,4 +1,4 @@
-"""Will a flight from New York arrive late? Tables of width 16 under an MLP."""
+"""Will a flight from New York arrive late, or be cancelled? Tables of width 16 under an MLP."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Params, Task, on, split
+from benchmarks.suite.task import Batch, Params, Task, calibration, on, split
 from kfac_jax_port import losses
 
 
@@ -26,15 +26,15 @@ class DelayModel(nn.Module):
         return nn.Dense(1)(x)[..., 0]
 
 
-def build(name: str, steps: int, batch_size: int, crosses: bool = True) -> Task:
+def build(name: str, steps: int, batch_size: int, crosses: bool = True, cancelled: bool = False) -> Task:
     """Without the two tables that cross the date with other fields, the MLP must learn what they hold."""
-    ids, late = data.load_flights()
+    ids, labels = data.load_flights(cancelled)
     ids = {field: column for field, column in ids.items() if crosses or not field.startswith("date_")}
-    train, validation, test = split({"ids": ids, "late": late}, 20_146, 20_000)
+    train, validation, test = split({"ids": ids, "label": labels}, 20_146, 20_000)
     model: Any = DelayModel(tuple((field, int(column.max()) + 1) for field, column in ids.items()))
 
     def loss(params: Params, batch: Batch) -> jax.Array:
-        return losses.sigmoid_binary_cross_entropy(model.apply(params, batch["ids"]), batch["late"]).mean()
+        return losses.sigmoid_binary_cross_entropy(model.apply(params, batch["ids"]), batch["label"]).mean()
 
     return Task(
         name,
@@ -45,6 +45,7 @@ def build(name: str, steps: int, batch_size: int, crosses: bool = True) -> Task:
         loss=loss,
         validation_loss=on(loss, validation),
         metric="AUC",
-        test_metric=lambda params: metrics.auc(np.asarray(model.apply(params, test["ids"])), test["late"]),
+        test_metric=lambda params: metrics.auc(np.asarray(model.apply(params, test["ids"])), test["label"]),
         large_tables=True,
+        calibration=calibration(model.apply, ids, float(labels.sum())),
     )
