@@ -255,7 +255,7 @@ def _last_steps(path: jax.Array, changes: Callable[[jax.Array], jax.Array]) -> j
 
 
 def drifting_ids(steps: float, seed: int = 0) -> Case:
-    """After that many steps, other ids take over. The score is their late steps' size, over the promised one."""
+    """After that many steps, other ids take over. The score is their steps' size, over the promised one."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(0, 10, (int(steps) + 600, 64))
     ids[-600:] += 10

@@ -89,6 +89,43 @@ def advance(step, run, batches):
     return {"params": params, "state": state}
 
 
+def joined(batches):
+    return jax.tree.map(lambda *parts: np.concatenate(parts) if np.ndim(parts[0]) else parts[0], *batches)
+
+
+def assert_no_jump(losses, released):
+    """The loss never jumps, and falls about as far as it did under the release that stored the run."""
+    assert np.diff(losses).max() < 0.02 * losses[0]
+    assert losses[0] - losses[-1] > 0.6 * (losses[0] - released) > 0
+
+
+def assert_goes_on(step, run, batches, loss_fn, released):
+    """`released` has the parameters that the stored run went on to."""
+    loss_fn, path = jax.jit(loss_fn), [run["params"]]
+    for batch in batches:
+        run = advance(step, run, [batch])
+        path.append(run["params"])
+    path.append(serialization.from_state_dict(run["params"], released))
+    *losses, released = (loss_fn(params, joined(batches)) for params in path)
+    assert_no_jump(losses, released)
+
+
+def assert_a_module_goes_on(net, train, released):
+    def loss(net):
+        batch = joined(AFTER)
+        return cross_entropy(
+            nnx.view(net, raise_if_not_found=False, deterministic=True)(batch["ids"][:, 0]), batch["labels"]
+        ).mean()
+
+    losses = [loss(net)]
+    for batch in AFTER:
+        train([batch])
+        losses.append(loss(net))
+    leaves, structure = jax.tree.flatten(nnx.state(net, nnx.Param))
+    nnx.update(net, structure.unflatten(serialization.from_state_dict(leaves, released)))
+    assert_no_jump(losses, loss(net))
+
+
 def nnx_run(**options):
     """A model, its stock NNX optimizer, and a function that trains them on batches."""
     rngs = nnx.Rngs(0)
@@ -118,15 +155,15 @@ def attention_loss(p, x):
     return kj.losses.l2_loss(jnp.tanh(x @ p["attention"].query) * (x @ p["attention"].value)).mean()
 
 
+def experts_loss(p, x):
+    return attention_loss(p, jax.lax.ragged_dot(x, p["experts"], jnp.array([3, 5])))
+
+
 def experts_run(**options):
     """With a `ragged_dot`, whose kernels had the fallback in format 1: a step, and the start of a run."""
     params = {"attention": Attention(normal(0, 3, 2), normal(1, 3, 2)), "experts": normal(2, 2, 3, 3)}
-
-    def loss_fn(p, x):
-        return attention_loss(p, jax.lax.ragged_dot(x, p["experts"], jnp.array([3, 5])))
-
-    tx = kj.kfac(0.03, loss_fn, ROWS[0], **options)
-    return make_step(tx, loss_fn), {"params": params, "state": tx.init(params)}
+    tx = kj.kfac(0.03, experts_loss, ROWS[0], **options)
+    return make_step(tx, experts_loss), {"params": params, "state": tx.init(params)}
 
 
 def write_experts(folder):

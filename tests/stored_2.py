@@ -1,6 +1,7 @@
-"""The runs behind the format-2 files in tests/data. `python -m tests.stored_2 FOLDER` wrote them.
+"""The runs behind the format-2 files in tests/data.
 
-Those files stand for what users have stored, so they are never written again.
+Commit 2769daa wrote them: `python -m tests.stored_2 FOLDER`. They stand for what users have stored, so they
+are never written again.
 """
 
 import pickle
@@ -66,6 +67,7 @@ def write(folder):
 
     operator = curvature()
     (folder / "kfac_format_2_fisher.msgpack").write_bytes(serialization.to_bytes(operator.decomposed()))
+    (folder / "kfac_format_2_fisher.pickle").write_bytes(pickle.dumps(jax.device_get(operator)))
     net, optimizer, train = nnx_run()
     train(BEFORE)
     with ocp.StandardCheckpointer() as checkpointer:

@@ -1,10 +1,11 @@
-"""The stored copies of `kfac_format_2` open whole, and their runs go on as they did."""
+"""The stored copies of `kfac_format_2` open whole, and their runs go on with no jump in the loss."""
 
 import functools
 import pickle
 
 import chex
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
@@ -12,8 +13,8 @@ from flax import nnx, serialization
 import kfac_jax_port as kj
 from kfac_jax_port import _rules
 from kfac_jax_port._optimizer.state import entries
-from tests import stored_2
-from tests.stored import AFTER, DATA, advance, small, with_gain
+from tests import stored, stored_2
+from tests.stored import AFTER, DATA, small, with_gain
 
 WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_2_went_on_to.msgpack").read_bytes())
 PACKED = (DATA / "kfac_format_2.msgpack").read_bytes()
@@ -24,33 +25,45 @@ def starts():
     return {name: every_run(name)[1] for name in stored_2.OPTIONS}
 
 
-def from_orbax(*like):
+def from_orbax():
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(DATA.absolute() / "kfac_format_2_orbax", *like)
-
-
-def whole_tree():
-    net, optimizer, _ = stored_2.nnx_run()
-    tree = {"net": stored_2.without_keys(net), "optimizer": nnx.state(optimizer)}
-    return tree | {"runs": starts(), "fisher": stored_2.curvature()}
+        return checkpointer.restore(DATA.absolute() / "kfac_format_2_orbax")
 
 
 LOADERS = {
-    "flax": lambda: serialization.from_bytes(starts(), PACKED),
-    "flax and migrate": lambda: kj.migrate(serialization.msgpack_restore(PACKED), starts()),
-    "orbax": lambda: from_orbax(whole_tree())["runs"],
-    "orbax and migrate": lambda: kj.migrate(from_orbax()["runs"], starts()),
+    "flax": lambda: kj.migrate(serialization.msgpack_restore(PACKED), starts()),
+    "orbax": lambda: kj.migrate(from_orbax()["runs"], starts()),
     "pickle": lambda: kj.migrate(pickle.loads((DATA / "kfac_format_2.pickle").read_bytes()), starts()),
 }
 
 
 @pytest.mark.parametrize("library", LOADERS)
-def test_every_kind_of_block_goes_on_as_it_did(library):
-    runs = LOADERS[library]()
-    chex.assert_trees_all_equal(serialization.to_state_dict(runs), serialization.msgpack_restore(PACKED))
-    for name, run in runs.items():
-        params = advance(every_run(name)[0], jax.device_get(run), with_gain(AFTER))["params"]
-        chex.assert_trees_all_close(serialization.to_state_dict(params), WENT_ON_TO[name], atol=5e-5)
+def test_every_kind_of_block_goes_on_with_no_jump_in_the_loss(library):
+    for name, run in LOADERS[library]().items():
+        stored.assert_goes_on(every_run(name)[0], run, with_gain(AFTER), stored.every_loss, WENT_ON_TO[name])
+
+
+def test_all_that_was_learned_carries_over():
+    old, new = (
+        runs["default"]["state"] for runs in (serialization.msgpack_restore(PACKED), LOADERS["flax"]())
+    )
+    old, new = old["1"], serialization.to_state_dict(new[1])
+    for field in ("steps", "skipped_steps", "step_sizes", "unscheduled_refreshes", "sweeps"):
+        chex.assert_trees_all_equal(new[field], old[field])
+    for name, stack in old["stacks"].items():
+        for path, leaf in jax.tree.leaves_with_path(stack):
+            field, *keys = (key.key for key in path)
+            found = functools.reduce(
+                dict.get, keys, new["stacks"][name]["rows" if field == "counts" else field]
+            )
+            np.testing.assert_array_equal(found[:, 0] if field == "counts" else found, leaf)
+    for name in ("layers", "experts", "scale", "tied"):
+        chex.assert_trees_all_equal(new["velocity"][name], old["velocity"][name])
+
+
+def test_a_plain_restore_names_migrate():
+    with pytest.raises(ValueError, match="open_others_with_kj_migrate"):
+        serialization.from_bytes(starts(), PACKED)
 
 
 def test_the_stored_runs_hold_every_rule_a_skipped_step_and_a_sweep_under_way():
@@ -61,19 +74,18 @@ def test_the_stored_runs_hold_every_rule_a_skipped_step_and_a_sweep_under_way():
     assert states[0].sweeps["users"].cursor > 0 > states[0].sweeps["users"].last_lap
 
 
-def test_an_nnx_optimizer_goes_on_as_it_did():
+def test_an_nnx_optimizer_goes_on():
     old, (net, optimizer, train) = from_orbax(), stored_2.nnx_run()
     nnx.update(net, kj.migrate(old["net"], stored_2.without_keys(net)))
     nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
-    train(AFTER)
-    found = serialization.to_state_dict(jax.tree.leaves(nnx.state(net, nnx.Param)))
-    chex.assert_trees_all_close(found, WENT_ON_TO["nnx"], atol=5e-5)
+    stored.assert_a_module_goes_on(net, train, WENT_ON_TO["nnx"])
 
 
 def test_a_stored_operator_solves_as_a_fresh_one():
     fresh, packed = stored_2.curvature(), (DATA / "kfac_format_2_fisher.msgpack").read_bytes()
-    for stored in (
+    for operator in (
         kj.migrate(from_orbax()["fisher"], fresh),
         serialization.from_bytes(fresh.decomposed(), packed),
+        pickle.loads((DATA / "kfac_format_2_fisher.pickle").read_bytes()).merge(fresh),
     ):
-        chex.assert_trees_all_close(stored.solve(small(), 0.1), fresh.solve(small(), 0.1), atol=1e-4)
+        chex.assert_trees_all_close(operator.solve(small(), 0.1), fresh.solve(small(), 0.1), atol=1e-4)

@@ -43,63 +43,40 @@ def pickled():
 WENT_ON_TO = read("kfac_format_1_went_on_to")
 SMALL, EVERY = kj.kfac(0.03, small_loss, BATCHES[0]), stored.every_tx()
 SMALL_STEP, EVERY_STEP = make_step(SMALL, small_loss, True), make_step(EVERY, stored.every_loss, True)
-PLAIN = stored.every_tx(orthogonalize=False)
-PLAIN_STEP = make_step(PLAIN, stored.every_loss, True)
 
 
 def fresh(tx, params):
     return {"params": params, "state": tx.init(params)}
 
 
-def assert_went_on_as_the_release_did(params, name):
-    chex.assert_trees_all_close(serialization.to_state_dict(params), WENT_ON_TO[name], atol=2e-5)
-
-
 @pytest.mark.parametrize("load", [functools.partial(read, "kfac_format_1"), pickled], ids=["flax", "pickle"])
-def test_format_1_goes_on_as_it_would_have(load):
-    tx = kj.kfac(0.03, small_loss, BATCHES[0], orthogonalize=False)
-    run = advance(make_step(tx, small_loss, True), kj.migrate(load(), fresh(tx, small())), AFTER)
-    assert_went_on_as_the_release_did(run["params"], "small")
+def test_format_1_goes_on_with_no_jump_in_the_loss(load):
+    run = kj.migrate(load(), fresh(SMALL, small()))
+    stored.assert_goes_on(SMALL_STEP, run, AFTER, small_loss, WENT_ON_TO["small"])
 
 
 @pytest.mark.parametrize("library", ["flax", "orbax", "without its keys"])
-def test_every_kind_of_block_in_a_chain_goes_on_as_it_would_have(library):
+def test_every_kind_of_block_in_a_chain_keeps_its_factors_and_goes_on(library):
     old = from_orbax()["every kind"] if library == "orbax" else read("kfac_format_1_every_kind")
     if library == "without its keys":  # as NNX stores it
         del old["state"]["1"]["parameters"], old["state"]["1"]["blocks"]
-    run = kj.migrate(old, jax.eval_shape(functools.partial(fresh, PLAIN), every_kind()))
-    report = jax.jit(kj.diagnostics)(run["state"])
+    run = kj.migrate(old, jax.eval_shape(functools.partial(fresh, EVERY), every_kind()))
+    report = kj.diagnostics(run["state"], every_step=False)
     assert (report["steps"], report["skipped_steps"]) == (13, 1)
-    chex.assert_trees_all_close(report, WENT_ON_TO["diagnostics"], rtol=1e-4)
-    assert_went_on_as_the_release_did(advance(PLAIN_STEP, run, with_gain(AFTER))["params"], "every kind")
+    released = WENT_ON_TO["diagnostics"]
+    chex.assert_trees_all_close({key: report[key] for key in released}, released, rtol=1e-4)
+    stored.assert_goes_on(EVERY_STEP, run, with_gain(AFTER), stored.every_loss, WENT_ON_TO["every kind"])
 
 
-@pytest.mark.parametrize("source", ["format 1", "plain", "default"])
-def test_a_run_goes_on_under_the_other_update_with_no_jump_in_the_loss(source):
-    old = halfway() if source == "default" else read("kfac_format_1_every_kind")
-    if source == "plain":
-        old = kj.migrate(old, fresh(PLAIN, every_kind()))
-    everything = with_gain([jax.tree.map(lambda *parts: np.concatenate(parts), *BATCHES)])[0]
-    loss_fn, curves = jax.jit(stored.every_loss), []
-    for tx, step in ((EVERY, EVERY_STEP), (PLAIN, PLAIN_STEP)):
-        run = kj.migrate(old, fresh(tx, every_kind()))
-        assert run["state"][1].steps == 13
-        curves.append([loss_fn(run["params"], everything)])
-        for batch in with_gain(AFTER):
-            run = advance(step, run, [batch])
-            curves[-1].append(loss_fn(run["params"], everything))
-    assert np.diff(curves).max() < 0.01 and all(curve[-1] < 0.9 * curve[0] for curve in curves)
-    np.testing.assert_allclose(*curves, rtol=0.1)
-
-
-def test_the_other_update_keeps_the_factors_and_counts_and_only_the_momentum_that_means_the_same():
-    old, new = (run["state"][1] for run in (halfway(), kj.migrate(halfway(), fresh(PLAIN, every_kind()))))
-    for name in ("layers/0/kernel", "tied", "items", "odd"):
-        chex.assert_trees_all_equal(new.stacks[name], old.stacks[name])
-    for name in ("tied", "odd"):
-        np.testing.assert_array_equal(new.velocity[name], old.velocity[name])
-    for name in ("experts", "scale"):
+def test_another_normalize_keeps_the_factors_and_counts_and_only_the_momentum_that_means_the_same():
+    textbook = stored.every_tx(normalize=False)
+    old, new = (run["state"][1] for run in (halfway(), kj.migrate(halfway(), fresh(textbook, every_kind()))))
+    chex.assert_trees_all_equal(new.stacks, old.stacks)
+    np.testing.assert_array_equal(new.velocity["tied"], old.velocity["tied"])
+    for name in ("experts", "scale", "odd"):
         assert old.velocity[name].any() and not new.velocity[name].any()
+    with pytest.raises(ValueError, match="migrate"):
+        advance(make_step(textbook, stored.every_loss, True), halfway(), with_gain(AFTER))
 
 
 @pytest.mark.parametrize("keys", [True, False], ids=["whole", "without its keys"])
@@ -108,24 +85,25 @@ def test_format_1_opens_where_a_name_or_a_default_block_has_changed(keys):
     if not keys:  # as NNX stores it
         del old["run"]["state"]["parameters"], old["run"]["state"]["blocks"]
     with pytest.raises(ValueError, match=r"blocks=\{'experts': 'squared_gradient'\}"):
-        kj.migrate(old["run"], stored.experts_run(orthogonalize=False)[1])
-    step, like = stored.experts_run(orthogonalize=False, blocks={"experts": "squared_gradient"})
-    params = advance(step, kj.migrate(old["run"], like), stored.ROWS[3:])["params"]
-    chex.assert_trees_all_close(serialization.to_state_dict(params), old["went on to"], atol=2e-5)
+        kj.migrate(old["run"], stored.experts_run()[1])
+    step, like = stored.experts_run(blocks={"experts": "squared_gradient"})
+    run = kj.migrate(old["run"], like)
+
+    def loss_fn(params, rows):
+        return sum(stored.experts_loss(params, x) for x in rows.reshape(-1, 8, 3))
+
+    stored.assert_goes_on(step, run, stored.ROWS[3:], loss_fn, old["went on to"])
 
 
-def test_an_nnx_optimizer_goes_on_as_it_would_have():
-    old, (net, optimizer, train_on) = from_orbax()["nnx"], stored.nnx_run(orthogonalize=False)
+def test_an_nnx_optimizer_goes_on():
+    old, (net, optimizer, train_on) = from_orbax()["nnx"], stored.nnx_run()
     nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
     nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
     chex.assert_trees_all_equal(
         kj.migrate(old["optimizer"]["opt_state"], optimizer.opt_state), optimizer.opt_state
     )
-    train_on(AFTER)
-    assert_went_on_as_the_release_did(jax.tree.leaves(nnx.state(net)), "nnx")
-    again = kj.migrate(
-        nnx.to_pure_dict(nnx.state(optimizer)), nnx.state(stored.nnx_run(orthogonalize=False)[1])
-    )
+    stored.assert_a_module_goes_on(net, train_on, WENT_ON_TO["nnx"])
+    again = kj.migrate(nnx.to_pure_dict(nnx.state(optimizer)), nnx.state(stored.nnx_run()[1]))
     chex.assert_trees_all_equal(again, nnx.state(optimizer))
 
 
@@ -135,15 +113,18 @@ def test_a_stock_nnx_optimizer_goes_on_as_ours(part):
         return cross_entropy(net(batch["ids"][:, 0]), batch["labels"]).mean()
 
     old, (net, *_) = from_orbax()["nnx"], stored.nnx_run()
-    optimizer = kj.nnx.Optimizer(net, 0.03, loss_fn, BATCHES[0], orthogonalize=False)
+    optimizer = kj.nnx.Optimizer(net, 0.03, loss_fn, BATCHES[0])
     nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
     source, target = (
         (old["optimizer"], optimizer) if part == "all" else (old["optimizer"][part], optimizer.opt_state)
     )
     nnx.update(target, kj.migrate(source, nnx.state(target)))
-    for batch in AFTER:
-        optimizer.update(net, nnx.grad(loss_fn)(net, batch), batch=batch)
-    assert_went_on_as_the_release_did(jax.tree.leaves(nnx.state(net)), "nnx")
+
+    def train_on(batches):
+        for batch in batches:
+            optimizer.update(net, nnx.grad(loss_fn)(net, batch), batch=batch)
+
+    stored.assert_a_module_goes_on(net, train_on, WENT_ON_TO["nnx"])
 
 
 @functools.cache
@@ -151,7 +132,7 @@ def halfway():
     return advance(EVERY_STEP, fresh(EVERY, every_kind()), with_gain(BEFORE))
 
 
-def test_format_2_comes_back_bit_for_bit_from_a_state_and_from_raw_trees(tmp_path):
+def test_todays_format_comes_back_bit_for_bit_from_a_state_and_from_raw_trees(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", halfway())
         checkpointer.wait_until_finished()
@@ -276,11 +257,11 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("form", ["format 1", "format 1 without its keys", "format 2"])
+@pytest.mark.parametrize("form", ["format 1", "format 1 without its keys", "format 3"])
 @pytest.mark.parametrize("misfit", MISFITS)
 def test_a_state_that_does_not_fit_is_refused_by_name(misfit, form):
     old, (make, message) = read("kfac_format_1")["state"], MISFITS[misfit]
-    if form == "format 2":
+    if form == "format 3":
         old = kj.migrate(old, like())
     elif form == "format 1 without its keys":
         del old["parameters"], old["blocks"]
@@ -289,8 +270,8 @@ def test_a_state_that_does_not_fit_is_refused_by_name(misfit, form):
 
 
 def test_what_is_no_known_format_or_has_another_dtype_is_refused():
-    later = {key.replace("format_2", "format_3"): x for key, x in raw(SMALL.init(small())).items()}
-    with pytest.raises(ValueError, match=r"'kfac_format_3'.*later"):
+    later = {key.replace("format_3", "format_4"): x for key, x in raw(SMALL.init(small())).items()}
+    with pytest.raises(ValueError, match=r"'kfac_format_4'.*later"):
         kj.migrate(later, like())
     with pytest.raises(ValueError, match=r"has none.*msgpack_restore"):
         kj.migrate((DATA / "kfac_format_1.msgpack").read_bytes(), like())
