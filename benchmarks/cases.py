@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 import kfac_jax_port as kj
 from benchmarks.suite.optimizers import schedule
@@ -56,7 +57,7 @@ def _mlp(rng: np.random.Generator, *widths: int) -> list[tuple[np.ndarray, np.nd
     return [(rng.normal(0, m**-0.5, (m, n)), np.zeros(n)) for m, n in itertools.pairwise(widths)]
 
 
-def _apply(layers: Any, x: jax.Array, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _apply(layers: Any, x: Any, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
     for kernel, bias in layers[:-1]:
         x = activation(x @ kernel + bias)
     return x @ layers[-1][0] + layers[-1][1]
@@ -193,7 +194,7 @@ def rare_output(share: float, seed: int = 0) -> Case:
     chances = jax.nn.sigmoid(
         x @ rng.normal(0, 0.3, (6, 3)) + jax.scipy.special.logit(np.array([share, 0.3, 0.5]))
     )
-    labels = np.float32(rng.random(chances.shape) < chances)
+    labels = np.asarray(rng.random(chances.shape) < chances, np.float32)
     return Case(
         lambda p, batch: _bernoulli(_apply(p, batch[0], jnp.tanh), batch[1]).mean(),
         _mlp(rng, 6, 3),
@@ -202,7 +203,7 @@ def rare_output(share: float, seed: int = 0) -> Case:
     )
 
 
-def _regression(w: jax.Array, batch: Any) -> jax.Array:
+def _regression(w: ArrayLike, batch: Any) -> jax.Array:
     return kj.losses.l2_loss(batch[0] @ w, batch[1]).mean()
 
 

@@ -140,7 +140,9 @@ def norms(matrices: dict[str, jax.Array]) -> dict[str, jax.Array]:
 def joined(stacks: Sequence[jax.Array]) -> jax.Array:
     """Along the axis of groups, once the other axes are padded with zeros to the longest."""
     sides = np.max([stack.shape[1:] for stack in stacks], axis=0)
-    widths = ([(0, 0, 0), *((0, gap, 0) for gap in np.int32(sides - stack.shape[1:]))] for stack in stacks)
+    widths = (
+        [(0, 0, 0), *((0, gap, 0) for gap in (sides - stack.shape[1:]).astype(np.int32))] for stack in stacks
+    )
     return jnp.concatenate(
         [jax.lax.pad(x, np.zeros((), x.dtype), w) for x, w in zip(stacks, widths, strict=True)]
     )

@@ -67,7 +67,7 @@ def test_a_run_resumes_on_another_number_of_devices(tmp_path):
 @pytest.mark.parametrize("through", [through_orbax, through_flax])
 def test_a_plain_restore_of_format_1_names_migrate(through, tmp_path):
     old = serialization.msgpack_restore((stored.DATA / "kfac_format_1.msgpack").read_bytes())
-    with pytest.raises(ValueError, match=r"kfac_format_2.*migrate"):
+    with pytest.raises(ValueError, match=r"kfac_format_3.*migrate"):
         through(old, fresh(parameters()), tmp_path)
 
 

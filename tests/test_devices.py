@@ -19,7 +19,9 @@ from tests.support import cross_entropy, make_step, normal, recommender_batches,
 BATCHES = recommender_batches(14)
 MODES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 OPTIMIZERS = {
-    "kfac": lambda loss_fn, **options: kj.kfac(0.03, loss_fn, BATCHES[0], weight_decay=0.01, **options),
+    "kfac": lambda loss_fn, **options: kj.kfac(
+        0.03, loss_fn, BATCHES[0], weight_decay=0.01, decay_idle_rows=False, **options
+    ),
     "idle rows": lambda loss_fn: kj.kfac(0.03, loss_fn, BATCHES[0], weight_decay=1.0),
     "lazy adam": lambda _: kj.lazy(optax.adam(0.01)),
 }

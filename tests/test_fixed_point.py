@@ -140,11 +140,16 @@ def score(case):
         (cases.clicks, 0.05),
         (cases.clicks, 0.02),
         (cases.clicks_under_an_mlp, 0.03),
-        (cases.rare_output, 0.005),
     ],
 )
 def test_a_click_model_predicts_the_true_rate(make, share):
     assert score(make(share)) == pytest.approx(1, abs=0.05)
+
+
+def test_a_rare_output_beside_common_ones_is_predicted_at_its_true_rate():
+    runs = [cases.rare_output(0.005, seed) for seed in range(16)]  # one alone is off by 7% either way
+    train = jax.jit(lambda params, batches: runs[0]._replace(params=params, batches=batches).train()[0])
+    assert np.mean([run.score(train(run.params, run.batches)) for run in runs]) == pytest.approx(1, abs=0.05)
 
 
 def test_a_model_of_very_rare_positives_ends_near_the_best_loss():

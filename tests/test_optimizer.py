@@ -235,7 +235,7 @@ def test_a_schedule_may_be_a_pytree():
     assert rms(update["table"][np.unique(BATCH["ids"])]) == pytest.approx(3 * 0.1, rel=1e-4)
 
 
-def test_injected_hyperparameters_give_the_same_steps():
+def test_injected_hyperparameters_give_the_same_steps(x64):
     options = {
         "learning_rate": 0.05,
         "loss_fn": loss_fn,
@@ -244,8 +244,9 @@ def test_injected_hyperparameters_give_the_same_steps():
         "update_every": 3,
     }
     injected = optax.inject_hyperparams(kj.kfac, static_args=("loss_fn", "example_batch"))(**options)
-    results = [train(tx, loss_fn, recommender(), BATCHES)[0] for tx in (injected, kj.kfac(**options))]
-    chex.assert_trees_all_close(*results, atol=1e-5)
+    params = jax.tree.map(np.float64, recommender())  # injected numbers take the parameters' precision
+    results = [train(tx, loss_fn, params, BATCHES)[0] for tx in (injected, kj.kfac(**options))]
+    chex.assert_trees_all_close(*results, atol=1e-11, rtol=0)
 
 
 def test_a_loss_of_ones_own_trains_on_the_empirical_fisher():
@@ -262,7 +263,14 @@ def test_a_loss_of_ones_own_trains_on_the_empirical_fisher():
     "blocks", ["diagonal", "full", "squared_gradient", "kronecker:diagonal,diagonal", "none"]
 )
 def test_every_kind_of_block_trains_alike_on_dense_and_sparse_gradients(blocks):
-    tx = kj.kfac(1.0 if blocks == "none" else 0.05, loss_fn, BATCH, blocks=blocks, weight_decay=0.01)
+    tx = kj.kfac(
+        1.0 if blocks == "none" else 0.05,
+        loss_fn,
+        BATCH,
+        blocks=blocks,
+        weight_decay=0.01,
+        decay_idle_rows=False,
+    )
     dense, sparse = (train(tx, loss_fn, recommender(), BATCHES * 3, sparse=form) for form in (False, True))
     assert dense[2][-5:].mean() < 0.6 * dense[2][0]
     chex.assert_trees_all_close(dense[0], sparse[0], atol=1e-3)

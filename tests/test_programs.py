@@ -236,7 +236,7 @@ def test_a_batch_with_no_ids_moves_no_row(name, shape):
         return kj.losses.l2_loss(EMPTY[name](p["table"], ids) @ p["kernel"] + p["bias"]).sum()
 
     params = {"table": normal(0, 8, 4), "kernel": normal(1, 4, 2), "bias": normal(2, 2)}
-    kfac, ids = kj.kfac(0.1, loss_fn, IDS, weight_decay=0.1), np.zeros(shape, "int32")
+    kfac, ids = kj.kfac(0.1, loss_fn, IDS, weight_decay=0.1, decay_idle_rows=False), np.zeros(shape, "int32")
     forms = [(kfac, True), (kj.lazy(optax.adamw(0.1)), True)] + [(kfac, False)] * (name == "index")
     for tx, sparse in forms:
         after = train(tx, loss_fn, params, [ids] * 2, sparse)[0]

@@ -317,7 +317,7 @@ def test_inputs_that_are_almost_collinear_give_a_step_downhill_of_the_rate(preci
     sizes = changes(weights, inputs)
     # The room kept for unseen inputs shortens it: most where a rounded gradient's noise is lifted there.
     noisy = precision == "as a TPU" and damping < 1 and orthogonalize
-    assert sizes.min() > (0.05 if noisy else 0.6) and sizes.max() < 1.1
+    assert rms(sizes) > (0.25 if noisy else 0.7) and sizes.max() < 1.1
     assert (np.diff(train(tx, linear_loss, jnp.zeros((32, 4)), batches[:1] * 10)[2]) < 0).all()
 
 

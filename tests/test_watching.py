@@ -79,7 +79,7 @@ def test_a_refresh_off_the_schedule_counts_once_and_for_the_block_that_set_it_of
     tx, counts = kj.kfac(1e-4, two_heads, batch), []
     step, state = make_step(tx, two_heads), tx.init(params)
     for t in range(10):  # step 8 has a refresh anyway
-        size = 1 if t < 6 else 100 if t < 8 else 10_000
+        size = 1 if t < 6 else 5 if t < 8 else 100
         params, state, _ = step(params, state, batch | {"experts": size * batch["experts"]})
         counts.append(jax.tree.map(int, kj.diagnostics(state)["unscheduled_refreshes"]))
     assert counts == [{"calm": 0, "experts": int(t >= 6)} for t in range(10)]

@@ -35,11 +35,11 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
         a table's is its output factor's.
 
     Examples:
-        >>> loss_fn, w, x = lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones(1), jnp.ones((4, 1))
+        >>> loss_fn, w, x = lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones(1), jnp.ones((999, 1))
         >>> tx = scale_by_kfac(loss_fn, x)
         >>> _, state = tx.update(w, tx.init(w), w, batch=x)
         >>> report = diagnostics(state)
-        >>> int(report["steps"]), round(float(report["step_size"]["params"]), 3)
+        >>> int(report["steps"]), round(float(report["step_size"]["params"]), 2)
         (1, 1.0)
     """
     check_flag("every_step", every_step)

@@ -23,7 +23,7 @@ class Steps(NamedTuple):
 
     leaves: Leaves  # in the form of `Gradients.compact`
     squares: jax.Array  # each group's squared norm, for `diagnostics`
-    typical: jax.Array | None = None  # if they are sized, the next `BlockHistory.typical_step`
+    typical: Any = None  # if they are sized, the next `BlockHistory.typical_step`
 
     @classmethod
     def of(cls, leaves: Leaves, typical: jax.Array | None = None) -> "Steps":

@@ -95,6 +95,7 @@ class Kronecker(MeasuredRule[DenseState]):
     def _operands(self, state: DenseState, context: Context) -> tuple[Operands, jax.Array]:
         """They are in a unit in which no square overflows, which is given too."""
         matrix, inverses = self.fold(context.averages), state.inverses
+        assert inverses.input is not None
         unit = factors.largest(matrix)
         gram = state.gram._replace(norm=state.gram.norm / unit * jnp.sqrt(inverses.input_mean))
         share = context.histories[self.name].share
@@ -104,6 +105,7 @@ class Kronecker(MeasuredRule[DenseState]):
         self, polar: Polar, unit: jax.Array, state: DenseState, context: Context
     ) -> tuple[Steps, DenseState]:
         (step, damped_change, gram), inverses = polar, state.inverses
+        assert inverses.scales is not None
         rows = jnp.sum(step * step, 2)
         length = jnp.sum(rows * inverses.scales, 1)
         change = jnp.maximum(damped_change - inverses.shift * length, 1e-6 * inverses.shift * length)

@@ -33,9 +33,7 @@ class LookupState(NamedTuple):
     statistics: TableMoments
     inverses: Damped
     lookup_square: jax.Array  # the running mean of one lookup's squared `∇ G⁻¹`
-    rows: dict[
-        str, jax.Array
-    ]  # by table: the fields of a `Row`, side by side, so that one read gets them all
+    rows: Leaves  # by table: the fields of a `Row`, side by side, so that one read gets them all
     unit: jax.Array  # raising it decays every count without touching any
 
 
@@ -50,8 +48,11 @@ class Row(NamedTuple):
 class _Tables(NamedTuple):
     """Numbers that each table of a pack has one of."""
 
-    moments: TableMoments
-    inverses: Damped
+    rows: jax.Array  # this and the next two are as in `TableMoments`
+    total: jax.Array
+    entries: jax.Array
+    absolute: jax.Array  # what absolute damping adds to a count
+    output_mean: jax.Array
     lookup_square: jax.Array
     typical_step: jax.Array
     share: jax.Array
@@ -118,9 +119,8 @@ class Table(MeasuredRule[LookupState]):
 
     def norms(self, gradients: Gradients) -> jax.Array:
         packs = self._packs(gradients)
-        return factors.root(self._in_order(packs, [own.tiling.totals(own.squares()) for own in packs]))[
-            :, None
-        ]
+        squares = self._in_order(packs, [pack.tiling.totals(pack.squares()) for pack in packs])
+        return factors.root(squares)[:, None]
 
     def clipped(self, gradients: Gradients, clips: jax.Array) -> Leaves:
         return {}  # `apply` has each row's scale take it in
@@ -156,8 +156,9 @@ class Table(MeasuredRule[LookupState]):
         unit = jax.lax.rsqrt(inverses.input_mean) * jax.lax.rsqrt(inverses.output_mean)
         fade = fade_out_noise(context.norms.wholes[self.name] * unit, factors.root(history.noise * entries))
         return _Tables(
-            state.statistics._replace(output=None),
-            inverses._replace(output=None),
+            *state.statistics[1:],
+            inverses.shift * inverses.input_mean * state.statistics.rows,
+            inverses.output_mean,
             state.lookup_square,
             history.typical_step,
             history.share,
@@ -177,13 +178,13 @@ def _row_scales(
 
     A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
     """
-    options, total, (moments, inverses, *_) = context.options, pack.tiling.totals, tables
+    options, total = context.options, pack.tiling.totals
 
     def spread(values: jax.Array) -> jax.Array:
         return pick(values, pack.tiling.owners)[:, None]
 
     # What one lookup adds to a count: 1, or in a bag the mean squared weight.
-    one = spread(jnp.where(moments.entries > 0, factors.ratio(moments.total, moments.entries), 1))
+    one = spread(jnp.where(tables.entries > 0, factors.ratio(tables.total, tables.entries), 1))
     visited = context.finite & (pack.squares() > 0)  # a row with no gradient is padding
     lookups = _lookups(pack, context)
     if options.normalize:  # a penalty, or an earlier microbatch, gives a gradient without a lookup
@@ -196,19 +197,13 @@ def _row_scales(
     recent = jnp.maximum(average, lookups)
     prior = settings.PRIOR_LOOKUPS if options.normalize else settings.TEXTBOOK_LOOKUPS
     count = jnp.where(options.damping > 0, recent, average) + options.damping * prior * one
-    count += spread(inverses.shift * inverses.input_mean * moments.rows)
+    count += spread(tables.absolute)
     count = jnp.where(count > 0, count, one)
     if not options.normalize:
-        return (
-            spread(jnp.where(moments.rows > 0, moments.rows, 1) / inverses.output_mean) / count,
-            row,
-            tables,
-        )
+        return spread(jnp.where(tables.rows > 0, tables.rows, 1) / tables.output_mean) / count, row, tables
 
-    squares, lookups = (
-        jnp.where(visited, squares * spread(tables.clip**2), 0),
-        jnp.maximum(lookups / one, visited),
-    )
+    squares = jnp.where(visited, squares * spread(tables.clip**2), 0)
+    lookups = jnp.maximum(lookups / one, visited)
     # Many lookups that agree add up to more than their noise, so rows with few say most about a single one.
     each = factors.ratio(jnp.ones_like(lookups), lookups)
     fresh, old = factors.ratio(total(squares * each * each), total(each)), tables.lookup_square
@@ -222,7 +217,7 @@ def _row_scales(
     row = row._replace(visits=visits, size=jnp.where(visited, size, row.size))
 
     weights = jnp.where(visited, factors.ratio(one, size * count), 0)
-    trace = jnp.where(moments.total > 0, factors.ratio(moments.total, moments.rows), 1)  # of A
+    trace = jnp.where(tables.total > 0, factors.ratio(tables.total, tables.rows), 1)  # of A
     changes = squares * weights * spread(trace / pack.rows.shape[1])
     now = factors.root(factors.ratio(total(changes), total(visited.astype(changes.dtype))))
     typical = running_rms(tables.typical_step, now, tables.share)
@@ -256,5 +251,7 @@ def _write(pack: Pack, row: Row, state: LookupState, context: Context) -> Lookup
     for name, own in zip(pack.names, pack.tiling.split(joined), strict=True):
         if len(own) < len(rows[name]):
             own = write_rows(rows[name], context.gradients.merged[name].ids, own, add=False)
+        else:  # made from the old array, so that the compiler gives it the same sharding
+            own = jnp.where(context.finite, own, rows[name])
         rows[name] = own
     return state._replace(rows=rows)
