@@ -30,7 +30,7 @@ from benchmarks.suite.ladder import Cost
 from benchmarks.suite.measure import SEEDS, Measurement, Result, measure
 from benchmarks.suite.optimizers import Setting
 from benchmarks.suite.runner import Point, Runner
-from benchmarks.suite.task import Task, on, split
+from benchmarks.suite.task import Task, calibration, on, split
 
 quick = settings(derandomize=True, max_examples=40, deadline=None)
 
@@ -45,6 +45,14 @@ def test_recall_passes_over_what_the_user_has_seen():
     seen = scipy.sparse.csr_matrix([[1, 0, 0, 0], [0, 0, 0, 0]])
     test = metrics.indicator([[2], [3, 1, 2, 3]], 4)
     assert metrics.recall(scores, seen, test, k=2) == pytest.approx((1 + 1 / 3) / 2)
+
+
+def test_calibration_sums_over_every_example():
+    chances = np.random.default_rng(0).uniform(0.01, 0.2, 25_001)
+    ratio = calibration(
+        lambda shift, x: x["logits"] + shift, {"logits": np.log(chances / (1 - chances)) - 1}, 100
+    )
+    assert ratio(1.0) == pytest.approx(chances.sum() / 100, rel=1e-5)
 
 
 def test_the_schedule_rises_for_a_twentieth_then_falls():
@@ -280,6 +288,16 @@ def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_
         measure(task, stored, {"adam": {"rate": 0.002}}, tmp_path)
     with pytest.raises(store.SettingsError, match="at 13 steps"):
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
+
+
+def test_each_seeds_calibration_is_measured_and_reported_beside_the_loss(tuned, tmp_path):
+    task, path, runners = tuned
+    task = dataclasses.replace(task, races=False, calibration=lambda params: float(params["bias"][0]))
+    stored = store.read(path)["tiny"]
+    measured = measure(task, stored, {}, tmp_path)
+    biases = [runners["kfac"](stored["kfac"]["rate"], 12, seed).params["bias"][0] for seed in SEEDS]
+    assert measured.results["kfac"].calibrations == biases
+    assert f"({np.mean(biases):.3f})" in report.write([measured], {}, tmp_path)
 
 
 def test_a_task_that_is_no_race_has_a_verdict_and_is_in_no_mean(tuned, tmp_path):

@@ -33,9 +33,7 @@ class Task:
     decays: bool = False  # it is trained with weight decay
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
-    calibration: Callable[[Params], Any] | None = (
-        None  # of a sigmoid: predicted over true, on all of the data
-    )
+    calibration: Callable[[Params], Any] | None = None  # a sigmoid's predicted over true, on all the data
 
     @functools.cached_property
     def _init(self) -> Callable[[jax.Array], Params]:
