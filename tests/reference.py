@@ -174,7 +174,7 @@ class LoneScale(Dense):
 
 
 class TiedTable(Dense):
-    momentum_first, dampings = False, (0.3, 1)
+    momentum_first = False
 
     def observe(self, a1, g1, a2, g2):
         self.refresh(a1.T @ a1, len(a1), np.diag((g1**2).sum(0)), a2.T @ a2, len(a2), g2.T @ g2)

@@ -42,14 +42,12 @@ def damp_output(factor: jax.Array, input_mean: jax.Array | None, options: Option
 
 
 def damp_both(
-    inputs: jax.Array, outputs: jax.Array, options: Options, relative: float, scales: jax.Array | None = None
+    inputs: jax.Array, outputs: jax.Array, options: Options, scales: jax.Array | None = None
 ) -> Damped:
-    """`relative` is the input factor's damping."""
     inputs, input_mean = factors.standardize(inputs)
     damped = damp_output(outputs, input_mean, options, settings.OUTPUT_DAMPING)
-    shift = damped.shift + options.damping * (
-        relative if options.normalize else settings.TEXTBOOK_INPUT_DAMPING
-    )
+    relative = settings.INPUT_DAMPING if options.normalize else settings.TEXTBOOK_INPUT_DAMPING
+    shift = damped.shift + options.damping * relative
     added = shift[:, None] * (scales if options.normalize and scales is not None else 1)
     return damped._replace(input=factors.add_diagonal(inputs, added), shift=shift, scales=scales)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, LayerMoments, Moments, Outputs, linear
-from kfac_jax_port._rules import orthogonal, settings
+from kfac_jax_port._rules import orthogonal
 from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options, Steps
 from kfac_jax_port._rules.damping import Damped, damp_both, feature_scales
 from kfac_jax_port._rules.orthogonal import Gram, Operands, Polar
@@ -49,9 +49,7 @@ class Kronecker(MeasuredRule[DenseState]):
         return statistics.mean_input, statistics.output
 
     def damp(self, statistics: LayerMoments, options: Options) -> Damped:
-        return damp_both(
-            *self.factors(statistics), options, settings.INPUT_DAMPING, feature_scales(statistics)
-        )
+        return damp_both(*self.factors(statistics), options, feature_scales(statistics))
 
     def norms(self, gradients: Gradients) -> jax.Array:
         return factors.norm(self.fold(gradients))

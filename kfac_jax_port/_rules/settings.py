@@ -2,7 +2,7 @@
 
 # Damping, times the factor's mean eigenvalue; and the lookups a batch that it adds to every row's count.
 INPUT_DAMPING, OUTPUT_DAMPING, PRIOR_LOOKUPS = 0.1, 1.0, 1.0
-TIED_INPUT_DAMPING, TABLE_OUTPUT_DAMPING = 0.3, 3.0
+TABLE_OUTPUT_DAMPING = 3.0
 # Without `normalize` nothing else bounds a step, so every block has these.
 TEXTBOOK_INPUT_DAMPING, TEXTBOOK_OUTPUT_DAMPING, TEXTBOOK_LOOKUPS = 0.3, 3.0, 3.0
 

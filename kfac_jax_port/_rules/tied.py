@@ -6,7 +6,6 @@ import jax
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Activations, Moments
-from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.base import Context, Leaves, MeasuredRule, Options, Steps, Taps
 from kfac_jax_port._rules.damping import Damped, damp_both
 from kfac_jax_port._rules.kronecker import precondition
@@ -58,7 +57,7 @@ class Tied(MeasuredRule[TiedState]):
         return factors.ratio(inputs, trace(inputs, inputs)), g1 * trace(a1, g1) + a2 * trace(g2, a2)
 
     def damp(self, statistics: tuple[Moments, ...], options: Options) -> Damped:
-        return damp_both(*self.factors(statistics), options, settings.TIED_INPUT_DAMPING)
+        return damp_both(*self.factors(statistics), options)
 
     def apply(self, state: TiedState, context: Context) -> tuple[Steps, TiedState]:
         matrix = self.fold(context.averages)
