@@ -50,15 +50,13 @@ def gram_of(whitened):
 
 
 class Dense:
-    has_momentum, momentum_first, dampings, reads_data = True, True, (0.1, 1), False
+    has_momentum, momentum_first, reads_data = True, True, False
     sums, seen, at_refresh, m, stale = None, 0, 0, 0, False
     clips = restarts = 0
 
     def __init__(self, options):
         self.o, self.means = options, {}
-        self.alpha, self.gamma = (
-            options.damping * x for x in (self.dampings if options.normalize else (0.3, 3))
-        )
+        self.alpha, self.gamma = (options.damping * x for x in ((0.1, 1) if options.normalize else (0.3, 3)))
 
     def running(self, name, value):
         share = max(20 / (self.t + 20), 0.001)
