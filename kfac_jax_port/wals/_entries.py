@@ -26,7 +26,7 @@ class Entries(NamedTuple):
         """Whether each of these cells is stored, and if so, as which entry."""
         stored = self.cells()
         positions = np.searchsorted(stored, cells)
-        return np.append(stored, -1)[positions] == cells, positions
+        return np.concatenate([stored, [-1]])[positions] == cells, positions
 
 
 def checked_shape(name: str, matrix: Any) -> tuple[int, int]:
