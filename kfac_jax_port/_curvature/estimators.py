@@ -84,6 +84,7 @@ class Estimator:
     name: str
     seed: Any
     apart: bool  # whether examples must not share a pass, since their cotangents would add up in a probe
+    part: Any = 0  # of a microbatch, its number in the step
 
     def passes(self, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce) -> Passes:
         run, probes = self._function(probed, tapped)
@@ -159,7 +160,10 @@ class Estimator:
                 noise_levels(program, weights, outputs, residuals),
             )
             numbered = enumerate(zip(marks, outputs, strict=True))
-            signs = [random_signs(*pair, self.seed + index, program.axis_name) for index, pair in numbered]
+            signs = [
+                random_signs(*pair, self.seed + index, self.part, program.axis_name)
+                for index, pair in numbered
+            ]
             along = functools.partial(map, hessian_root, marks, outputs, roots, signs)
         spans, count = self._slots()
         slots = [start + jnp.arange(math.prod(shape)).reshape(shape) for start, shape in spans]

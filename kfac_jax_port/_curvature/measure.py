@@ -25,7 +25,7 @@ class Measurement(NamedTuple):
     noise: dict[str, jax.Array]  # by block, for each group; see `BlockHistory`
 
 
-def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:
+def measure(plan: Plan, seed: jax.Array, true_scale: bool, part: Any = 0) -> Measurement:
     """Runs the model forward and backward, once for each estimator.
 
     Without `true_scale`, a constant factor on the statistics does not matter, which saves some work.
@@ -35,7 +35,7 @@ def measure(plan: Plan, seed: jax.Array, true_scale: bool) -> Measurement:
         if isinstance(rule, MeasuredRule):
             alike[rule.block.estimator, _needs_examples_apart(plan, rule, true_scale)].append(rule)
     for (name, apart), rules in sorted(alike.items()):
-        estimator = Estimator(program, name, seed, apart)
+        estimator = Estimator(program, name, seed, apart, part)
         if plan.one_batch and apart and _is_quicker_forward(plan, rules, estimator):
             for rule in rules:
                 squares = estimator.squares_by_entry(program.params[rule.name])

@@ -38,16 +38,21 @@ def hessian_root(
     return jnp.where(root[..., None] > 0, root[..., None] * value, 0)
 
 
-def random_signs(step: Step, prediction: jax.Array, seed: jax.Array, axis_name: Hashable | None) -> jax.Array:
+def random_signs(
+    step: Step, prediction: jax.Array, seed: jax.Array, part: Any, axis_name: Hashable | None
+) -> jax.Array:
     """The least noisy sample of unit covariance.
 
-    They are a hash of each entry's place in the whole batch, so they do not depend on the devices.
+    They are a hash of each entry's place in the whole batch, so they depend neither on the devices nor on
+    the microbatches, of which this is the number `part`.
     """
     bits = scramble(seed.astype(jnp.uint32))
     for axis, size in enumerate(prediction.shape):
         shape = [size if other == axis else 1 for other in range(prediction.ndim)]
         place = jnp.arange(size, dtype=jnp.uint32).reshape(shape)
-        if axis_name is not None and axis == example_axis(step.outputs[0]):
-            place += jax.lax.axis_index(axis_name).astype(jnp.uint32) * size
+        if axis == example_axis(step.outputs[0]):
+            if axis_name is not None:
+                part = part * jax.lax.axis_size(axis_name) + jax.lax.axis_index(axis_name)
+            place += jnp.uint32(part) * size
         bits = scramble(bits + place)
     return jnp.where(bits >> 31, jnp.float32(1), jnp.float32(-1))
