@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,11 @@ def shapes_of(leaves: Leaves) -> dict[str, tuple[int, ...]]:
     return {name: getattr(x, "shape", ()) for name, x in leaves.items() if is_array(x) or hasattr(x, "shape")}
 
 
+def is_placeholder(params: PyTree) -> bool:
+    """`optax.tree.map_params` calls `init` on a node with no leaves, to see where that ends up."""
+    return not (isinstance(params, Collection | None) or jax.tree.leaves(params, lambda x: x is not params))
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | float)
 
@@ -118,6 +123,28 @@ def working_dtype(*dtypes: Any) -> np.dtype:
     return jnp.result_type(jnp.float32, *(dtype for dtype in dtypes if jnp.dtype(dtype).itemsize > 2))
 
 
+class _Text:
+    """Stands for an array of strings, objects or dates, which JAX cannot trace and a loss may well ignore."""
+
+    def __repr__(self) -> str:
+        return (
+            "The loss reads an array of strings, objects or dates, which JAX cannot trace. "
+            "Turn that column into numbers first."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(repr(self))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(repr(self))
+
+    __array__ = __getitem__ = __iter__ = __len__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, _Text) or getattr(getattr(leaf, "dtype", None), "kind", "") in tuple("OSUTMm")
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Split:
@@ -130,11 +157,12 @@ class Split:
     @classmethod
     def of(cls, tree: PyTree, is_traced: Callable[[Any], bool] = crosses_jit) -> "Split":
         leaves, structure = jax.tree.flatten(tree)
+        leaves = [_Text if _is_text(leaf) else leaf for leaf in leaves]  # the type, as `jit` compares these
         others = tuple((index, leaf) for index, leaf in enumerate(leaves) if not is_traced(leaf))
         return cls([leaf for leaf in leaves if is_traced(leaf)], others, structure)
 
     def join(self, arrays: Sequence[Any] | None = None) -> PyTree:
         leaves = list(self.arrays if arrays is None else arrays)
         for index, leaf in self.others:
-            leaves.insert(index, leaf)
+            leaves.insert(index, _Text() if leaf is _Text else leaf)
         return self.structure.unflatten(leaves)

@@ -12,6 +12,7 @@ from kfac_jax_port import _bag
 from kfac_jax_port._checks import check_loss_fn as _check_loss_fn
 from kfac_jax_port._optimizer.transforms import kfac as _kfac
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad as _sparse_value_and_grad
+from kfac_jax_port._trees import Split as _Split
 from kfac_jax_port._trees import named as _named
 from kfac_jax_port._trees import replace as _replace
 
@@ -36,11 +37,43 @@ class _Inputs:
     batch: Any
 
 
+def _map_nodes(fn: Callable[[Any], Any], batch: Any, kind: Any = nnx.Pytree) -> Any:
+    """`batch`, with `fn` of each NNX object in it, such as an `nnx.Rngs`."""
+    return jax.tree.map(
+        lambda x: fn(x) if isinstance(x, kind) else x, batch, is_leaf=lambda x: isinstance(x, kind)
+    )
+
+
+def _held(node: Any) -> _Inputs:
+    """Flax strips the variables from an update's arguments, which would leave such an object broken."""
+    graph, *states = nnx.split(node, nnx.RngCount, ...)
+    counts, rest = nnx.as_pure(states)
+    return _Inputs(graph, counts, rest, None)
+
+
+def _released(batch: Any) -> Any:
+    return _map_nodes(lambda held: nnx.merge(held.graph, held.counts, held.rest), batch, _Inputs)
+
+
+def _nodes(batch: Any, kind: Any = nnx.Pytree) -> list[Any]:
+    return [x for x in jax.tree.leaves(batch, lambda x: isinstance(x, kind)) if isinstance(x, kind)]
+
+
 def _split(model: nnx.Module, wrt: Any, batch: Any) -> tuple[nnx.State, _Inputs]:
     """Frozen weights stay with the trained ones, or a product of the two would pass for a layer on data."""
     graph, *states = nnx.split(model, nnx.Any(wrt, nnx.Param, nnx.BatchStat), nnx.RngCount, ...)
     weights, counts, rest = nnx.as_pure(states)
-    return weights, _Inputs(graph, counts, rest, batch)
+    return weights, _Inputs(graph, counts, rest, _map_nodes(_held, batch))
+
+
+@jax.jit(static_argnums=0)
+def _counts_before(loss_fn: Callable[..., Any], arguments: _Split) -> list[nnx.State]:
+    """Of the batch's streams, before the gradient's pass drew from them. Compiled, it runs no model."""
+    weights, inputs = arguments.join()
+    batch = _released(inputs.batch)
+    loss_fn(nnx.merge(inputs.graph, weights, inputs.counts, inputs.rest), batch)
+    pairs = zip(_nodes(inputs.batch, _Inputs), map(_held, _nodes(batch)), strict=True)
+    return [jax.tree.map(lambda now, next: now - (next - now), x.counts, y.counts) for x, y in pairs]
 
 
 def _copies(counts: nnx.State) -> dict[str, jax.Array]:
@@ -53,7 +86,7 @@ class Optimizer(nnx.Optimizer):
 
     K-FAC's own forward pass runs on a copy of the model, so it advances no random stream and no batch
     statistic. It draws what the model first drew after the last update, which is what the gradient's pass
-    drew: the same dropout masks, and the same sampled ids.
+    drew: the same dropout masks, and the same sampled ids. The batch may hold an `nnx.Rngs` too.
 
     Args:
         model: The module to train.
@@ -92,11 +125,13 @@ class Optimizer(nnx.Optimizer):
             raise ValueError(f"`wrt` is {wrt!r}, which selects nothing of the model. Pass another filter.")
 
         def on_a_copy(weights: nnx.State, inputs: _Inputs) -> Any:
-            return loss_fn(nnx.merge(inputs.graph, weights, inputs.counts, inputs.rest), inputs.batch)
+            return loss_fn(
+                nnx.merge(inputs.graph, weights, inputs.counts, inputs.rest), _released(inputs.batch)
+            )
 
         weights, inputs = _split(model, wrt, None)
         weights, shapes = jax.eval_shape(lambda *trees: trees, weights, inputs)
-        example = dataclasses.replace(shapes, batch=example_batch)
+        example = dataclasses.replace(shapes, batch=_map_nodes(_held, example_batch))
         tx = _kfac(learning_rate, on_a_copy, example, example_params=weights, **options)
         super().__init__(model, tx, wrt=wrt)
         self._loss_fn = nnx.static(loss_fn)
@@ -120,6 +155,10 @@ class Optimizer(nnx.Optimizer):
         counts = _copies(inputs.counts)
         before = {name: count[...] for name, count in self.rng_counts.items()}
         rewound = dataclasses.replace(inputs, counts=_replace(inputs.counts, before))
+        if _nodes(batch):  # they may be new on each step, so no stored count would do
+            earlier = iter(_counts_before(self._loss_fn, _Split.of((weights, inputs))))
+            batch = _map_nodes(lambda x: dataclasses.replace(x, counts=next(earlier)), inputs.batch, _Inputs)
+            rewound = dataclasses.replace(rewound, batch=batch)
         updates = super().update(model, grads, batch=rewound, all_params=weights)
         for name in counts.keys() & before.keys():
             self.rng_counts[name].set_value(counts[name])
@@ -134,13 +173,16 @@ class Optimizer(nnx.Optimizer):
 
         def loss_and_state(trained: nnx.State, others: nnx.State, batch: Any) -> tuple[Any, Any]:
             copy = nnx.merge(graph, trained, others, copy=True)
+            batch = _released(batch)
             result = self._loss_fn(copy, batch)
             loss, aux = result if self._has_aux else (result, None)
-            return loss, (aux, nnx.state(copy, nnx.Not(nnx.Any(self.wrt, nnx.Param))))
+            fixed = nnx.Any(self.wrt, nnx.Param)
+            return loss, (aux, [nnx.state(node, nnx.Not(fixed)) for node in (copy, *_nodes(batch))])
 
         differentiated = _sparse_value_and_grad(loss_and_state, has_aux=True, axis_name=self._axis_name)
-        (loss, (aux, changed)), grads = differentiated(trained, others, batch)
-        nnx.update(model, changed)
+        (loss, (aux, changed)), grads = differentiated(trained, others, _map_nodes(_held, batch))
+        for node, state in zip((model, *_nodes(batch)), changed, strict=True):
+            nnx.update(node, state)
         return (loss, aux) if self._has_aux else loss, grads
 
 

@@ -273,3 +273,44 @@ def test_a_loss_over_a_negative_number_trains_like_its_positive_twin(divisor):
     ours, twin = (train(kj.kfac(0.1, form, batch), form, w, [batch] * 3)[0] for form in forms)
     np.testing.assert_allclose(ours, twin, atol=1e-5)
     assert abs(ours - w).max() > 0.1
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_inject_hyperparams_takes_no_function_but_the_rate_for_a_schedule(partial):
+    options = {"weight_decay": 1.0, "mask": lambda p: jax.tree.map(lambda x: x.ndim > 1, p)}
+    rate, params = optax.constant_schedule(0.03), recommender()
+    if partial:
+        factory = functools.partial(kj.kfac, loss_fn=loss_fn, example_batch=BATCHES[0], **options)
+        injected = optax.inject_hyperparams(factory)(rate)
+    else:
+        injected = optax.inject_hyperparams(kj.kfac)(rate, loss_fn, BATCHES[0], **options)
+    ours, expected = (
+        jax.jit(tx.update)(params, tx.init(params), params, batch=BATCHES[0])[0]
+        for tx in (injected, kj.kfac(rate, loss_fn, BATCHES[0], **options))
+    )
+    chex.assert_trees_all_close(ours, expected, atol=1e-6)
+
+
+def test_columns_of_text_and_dates_that_the_loss_ignores_change_nothing():
+    def with_text(word):
+        columns = np.array([word]), np.array([word], object), np.array(["2020-01-01"], "datetime64[D]")
+        return BATCHES[0] | {"extra": columns}
+
+    def counted(params, batch):
+        traces.append(None)
+        return loss_fn(params, batch)
+
+    traces, params = [], recommender()
+    tx = kj.kfac(0.03, counted, with_text("a"))
+    state, (_, grads) = tx.init(params), kj.sparse_value_and_grad(loss_fn)(params, with_text("a"))
+    expected = KFAC.update(grads, KFAC.init(params), params, batch=BATCHES[0])[0]
+    tx.update(grads, state, params, batch=with_text("a"))
+    before, ours = len(traces), tx.update(grads, state, params, batch=with_text("other"))[0]
+    assert len(traces) == before
+    chex.assert_trees_all_close(densify(ours), densify(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize("read", [lambda x: x == "a", lambda x: x[0], jnp.asarray, lambda x: x.astype(int)])
+def test_a_loss_that_reads_such_a_column_is_told_the_remedy(read):
+    with pytest.raises((TypeError, AttributeError), match="Turn that column into numbers"):
+        kj.describe(lambda w, x: (w * read(x)).sum(), jnp.ones(1), np.array(["a"]))

@@ -232,3 +232,41 @@ def stock(loss_fn):
 def test_a_mistake_gets_its_remedy(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+class Sampler(nnx.Module):
+    def __init__(self):
+        self.items, self.head = nnx.Embed(40, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(1))
+
+    def loss(self, ids, key):
+        rows = self.items(ids + jax.random.randint(key, ids.shape, 0, 8))
+        return kj.losses.l2_loss(self.head(rows * jax.random.bernoulli(key, 0.7, rows.shape)) - 1).mean()
+
+
+@pytest.mark.parametrize(("sparse", "fresh"), [(False, True), (True, False)])
+def test_the_batch_may_hold_the_random_streams(sparse, fresh):
+    def with_streams(model, batch):
+        return model.loss(batch[0], batch[1].noise())
+
+    def with_key(model, batch):
+        return model.loss(*batch)
+
+    def trained(loss, extra):
+        @nnx.jit
+        def step(model, optimizer, batch):
+            grads = (
+                optimizer.sparse_value_and_grad(model, batch)[1] if sparse else nnx.grad(loss)(model, batch)
+            )
+            optimizer.update(model, grads, batch=batch)
+
+        model, ids = Sampler(), jnp.arange(16)
+        optimizer = kj.nnx.Optimizer(model, 0.03, loss, (ids, extra[0]))
+        for own in extra:
+            step(model, optimizer, (ids, own))
+        return arrays(model)
+
+    def streams():
+        return [nnx.Rngs(noise=seed) for seed in range(3)] if fresh else [nnx.Rngs(noise=0)] * 3
+
+    expected = trained(with_key, [rngs.noise() for rngs in streams()])
+    chex.assert_trees_all_close(trained(with_streams, streams()), expected, atol=1e-6)

@@ -7,12 +7,14 @@ import optax
 
 from kfac_jax_port._checks import check_flag, check_range
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.injection import injectable
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.protocol import transformation
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._trees import PyTree
 
 
+@injectable
 def scale_by_kfac(
     loss_fn: Callable[..., Any],
     example_batch: PyTree,
@@ -78,6 +80,7 @@ def scale_by_kfac(
     return transformation(planner, options, NoDescent())
 
 
+@injectable
 def kfac(
     learning_rate: optax.ScalarOrSchedule,
     loss_fn: Callable[..., Any],
