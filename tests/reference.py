@@ -231,7 +231,7 @@ class Table(Dense):
         self.v = self.v + held * (own - self.v) / np.minimum(self.visits + 3, 1000)
         U = H / np.sqrt(e * self.v * count)[:, None]
         U /= np.sqrt(self.running("size", np.mean(U[held] ** 2)))
-        U /= np.maximum(np.sqrt(np.mean(U**2, 1)) / 10, 1)[:, None]
+        U /= np.maximum(np.sqrt(np.mean(U**2, 1)) / 30, 1)[:, None]
         return U * np.clip(np.sqrt(b / np.maximum(self.usual, 1e-300)), 1, 3)[:, None]
 
     def scale(self):

@@ -146,6 +146,10 @@ def test_a_click_model_predicts_the_true_rate(make, share):
     assert score(make(share)) == pytest.approx(1, abs=0.05)
 
 
+def test_the_cap_on_a_rows_step_spares_three_clicks_in_a_thousand():
+    assert score(cases.clicks_under_an_mlp(0.003)) == pytest.approx(1, abs=0.03)
+
+
 def test_a_rare_output_beside_common_ones_is_predicted_at_its_true_rate():
     runs = [cases.rare_output(0.005, seed) for seed in range(16)]  # one alone is off by 7% either way
     train = jax.jit(lambda params, batches: runs[0]._replace(params=params, batches=batches).train()[0])

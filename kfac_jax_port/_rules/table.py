@@ -223,7 +223,8 @@ def _row_scales(
     typical = running_rms(tables.typical_step, now, tables.share)
     # A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam.
     reach = jnp.clip(inverse_root(factors.ratio(average, recent)), 1, settings.MOST_REACH)
-    scales = inverse_root(jnp.maximum(spread(typical**2), changes / settings.LONGEST_STEP**2))
+    # Where one lookup in a thousand is a click, its row rightly steps 30 times as far as the others.
+    scales = inverse_root(jnp.maximum(spread(typical**2), changes / settings.CLIP**2))
     scales *= factors.root(weights) * reach * spread(tables.fade * tables.clip * inverse_root(lookup_square))
     return scales, row, tables._replace(lookup_square=lookup_square, typical_step=typical)
 
