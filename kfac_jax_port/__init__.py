@@ -8,6 +8,7 @@ from kfac_jax_port._bag import embedding_bag
 from kfac_jax_port._curvature.describe import Description, describe
 from kfac_jax_port._curvature.fisher import fisher
 from kfac_jax_port._curvature.operator import Fisher
+from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.formats import migrate
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
@@ -26,6 +27,7 @@ __all__ = [
     "Fisher",
     "RowLayout",
     "RowSparse",
+    "accumulate",
     "describe",
     "diagnostics",
     "embedding_bag",

@@ -32,7 +32,8 @@ MAY_IMPORT = {
     "_bag": SHARED | {"_rows", "_tracing"},
     "_rules": SHARED | {"_rows", "_factors", "_tracing", "_blocks"},
     "_curvature": SHARED | {"_rows", "_factors", "_eigen", "_tracing", "_blocks", "_rules"},
-    "_optimizer": SHARED | {"_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
+    "_optimizer": SHARED
+    | {"_extra_args", "_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
     "linen": {"_bag", "_extra_args"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }

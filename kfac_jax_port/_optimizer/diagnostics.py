@@ -9,8 +9,10 @@ import optax
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._checks import check_flag, with_default_promotion
 from kfac_jax_port._inversion import for_each_matrix
+from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._optimizer.state import KfacState, entries
 from kfac_jax_port._rules.damping import Damped
+from kfac_jax_port._rules.squared import Squared
 from kfac_jax_port._trees import is_box
 
 
@@ -31,8 +33,9 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
 
         `step_size` is the Euclidean norm of the block's last step, with the learning rate, and before
         weight decay and any momentum that follows the preconditioner. `unscheduled_refreshes` counts the
-        refreshes that the block's stale factors set off. `condition_number` is that of the damped block;
-        a table's is its output factor's.
+        refreshes that the block's stale factors set off. `lacks_factors` is true if a block has stepped
+        although no refresh has seen it in use, which happens under `optax.MultiSteps` and not under
+        `accumulate`. `condition_number` is that of the damped block; a table's is its output factor's.
 
     Examples:
         >>> loss_fn, w, x = lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones(1), jnp.ones((999, 1))
@@ -48,7 +51,9 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
         raise TypeError(
             f"This {type(state).__name__} holds no K-FAC state. Pass one from `init`, `update` or `migrate`."
         )
-    report = _ready([own._replace(histories={}, stacks={}, velocity=None, sweeps={}) for own in found])
+    wrappers = jax.tree.leaves(state, lambda node: isinstance(node, AccumulateState))
+    dropped = [node.dropped for node in wrappers if isinstance(node, AccumulateState)]
+    report = _ready([own._replace(stacks={}, velocity=None, sweeps={}) for own in found], dropped)
     if not every_step:
         report["condition_number"] = {
             name: x for own in _unboxed(found) for name, x in _conditions(own).items()
@@ -56,21 +61,33 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
     return report
 
 
-def _unboxed(states: list[KfacState]) -> list[KfacState]:
+def _unboxed(states: Any) -> Any:
     return jax.tree.map(lambda box: jax.tree.leaves(box)[0], states, is_leaf=is_box)  # NNX's
 
 
 @jax.jit  # one call, where each block's slice would be another
-def _ready(states: list[KfacState]) -> dict[str, Any]:
-    states = _unboxed(states)
+def _ready(states: list[KfacState], dropped: list[jax.Array]) -> dict[str, Any]:
+    states, dropped = _unboxed((states, dropped))
     places = [(own, *pair) for own in states for pair in enumerate(sorted(entries(own.starts)))]
     return {
         "steps": jnp.stack([own.steps for own in states]).max(0),
-        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(0),
+        "skipped_steps": jnp.stack([own.skipped_steps for own in states]).max(0) + sum(dropped),
         "refused_inversions": jnp.stack([own.refused_inversions for own in states]).sum(0),
         "step_size": {name: own.step_sizes[..., place] for own, place, name in places},
         "unscheduled_refreshes": {name: own.unscheduled_refreshes[..., place] for own, place, name in places},
+        "lacks_factors": {name: flag for own in states for name, flag in _unmeasured(own).items()},
     }
+
+
+def _unmeasured(state: KfacState) -> dict[str, jax.Array]:
+    found = {}
+    for name, entry in entries(state.starts).items():
+        if entry.stack in state.histories and entry.rule != Squared.title:
+            history = state.histories[entry.stack]
+            found[name] = ((history.refreshes == 0) & (history.moves > 0))[..., entry.start : entry.stop].any(
+                -1
+            )
+    return found
 
 
 def _is_state(node: Any) -> bool:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._curvature.ids import batch_ids
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._rows import is_row_sparse, pack_sparse, with_rows
 from kfac_jax_port._rules.base import MeasuredRule, Rule
@@ -17,7 +16,7 @@ from kfac_jax_port._rules.context import Gradients, Norms
 from kfac_jax_port._trees import Leaves
 
 
-def prepare_gradients(plan: Plan, grads: Leaves) -> tuple[Gradients, Norms]:
+def prepare_gradients(plan: Plan, grads: Leaves, looked_up: Leaves) -> tuple[Gradients, Norms]:
     def merge_and_measure(leaves: Leaves, looked_up: Leaves) -> tuple[Leaves, Leaves, Norms]:
         packs, wanted = {}, {name: own.ids for name, own in looked_up.items()}
         for stack in plan.stacks:
@@ -27,7 +26,6 @@ def prepare_gradients(plan: Plan, grads: Leaves) -> tuple[Gradients, Norms]:
         return packs, merged, _norms(plan, Gradients(leaves, packs, merged, looked_up))
 
     leaves = {name: _converted(grads[name], rule) for rule in plan.rules for name in rule.block.names}
-    looked_up = batch_ids(plan)
     packs, merged, norms = placement.auto_sharded(merge_and_measure, leaves, looked_up)
     return Gradients(leaves, packs, merged, looked_up), norms
 

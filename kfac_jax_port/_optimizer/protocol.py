@@ -1,6 +1,5 @@
 """optax's calling conventions around an update: trees in and out, partitions, and extra arguments."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -11,7 +10,9 @@ from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default
 from kfac_jax_port._curvature.requests import check_estimator
 from kfac_jax_port._optimizer.decay import decaying_names
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.evidence import of_batch
 from kfac_jax_port._optimizer.integers import IntegerTracer
+from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, empty_tally, spent, with_microbatch
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
@@ -20,7 +21,17 @@ from kfac_jax_port._rows import RowSparse, is_row_sparse, with_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._tracing.boundary import check_unread, too_wide
-from kfac_jax_port._trees import Leaves, PyTree, Split, is_array, is_trainable, named, replace, shapes_of
+from kfac_jax_port._trees import (
+    Leaves,
+    PyTree,
+    Split,
+    is_array,
+    is_placeholder,
+    is_trainable,
+    named,
+    replace,
+    shapes_of,
+)
 
 _MISSING: Any = object()
 
@@ -34,10 +45,11 @@ def transformation(
     with_traced_integers = IntegerTracer()
 
     @with_default_promotion
-    def init_fn(params: PyTree) -> KfacState:
+    def init_fn(params: PyTree) -> KfacState | Tallying:
         # Each 0 stands for a whole field that is not shaped like the parameters.
-        if _is_placeholder(params) or probing.get():
-            return KfacState._make([0] * len(KfacState._fields))._replace(velocity=params)
+        if is_placeholder(params) or probing.get():
+            state = KfacState._make([0] * len(KfacState._fields))._replace(velocity=params)
+            return Tallying._make([state, 0, None]) if accumulating.get() else state
         if planner.example_params is None and _is_partial(params):
             raise ValueError(
                 "The optimizer was given only some of the parameters, as under `optax.partition` or "
@@ -49,29 +61,37 @@ def transformation(
         trained = [name for name in own if is_trainable(own[name])]
         decaying_names(mask, params, whole, trained)  # refuses a bad mask before the first step
         plan = planner.for_example(whole, own)
+        state = descent.init(plan, params, initial_state(plan, own, options.normalize))
         return replicate_unplaced(
-            descent.init(plan, params, initial_state(plan, own, options.normalize)), like=own
+            Tallying(state, empty_tally(plan, own, state)) if accumulating.get() else state, like=own
         )
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))
     def step(
-        arguments: Split, state: KfacState, wide: tuple[int, ...], decaying: frozenset[str]
-    ) -> tuple[Leaves, KfacState]:
+        arguments: Split, state: KfacState | Tallying, wide: tuple[int, ...], decaying: frozenset[str]
+    ) -> tuple[Leaves, KfacState | Tallying]:
         grads, own, whole, batch = arguments.join()
         plan = planner.for_step(whole, own, batch)
         check_unread(plan.program, batch, wide)
         planner.check_replicas_agree(plan.program, grads)
         check_blocks(
-            state,
+            _bare(state),
             jax.eval_shape(lambda x: descent.init(plan, x, initial_state(plan, x, options.normalize)), own),
         )
-        return update(plan, grads, own, state, options, descent, decaying)
+        if isinstance(state, KfacState):
+            evidence = of_batch(plan, state.steps, options)
+            return update(plan, grads, evidence, own, state, options, descent, decaying)
+        if state.usable is not None:
+            return {}, state._replace(tally=with_microbatch(plan, grads, state, options))
+        evidence, tally = spent(plan, grads, state.state, state.tally)
+        results, after = update(plan, grads, evidence, own, state.state, options, descent, decaying)
+        return results, Tallying(after, tally)
 
     @with_default_promotion
     def update_fn(
         updates: PyTree,
-        state: KfacState,
+        state: KfacState | Tallying,
         params: PyTree = None,
         *,
         batch: PyTree = _MISSING,
@@ -79,7 +99,7 @@ def transformation(
         touched_ids: PyTree = None,
         touched_slots: dict[str, int] | None = None,
         **_: Any,
-    ) -> tuple[PyTree, KfacState]:
+    ) -> tuple[PyTree, KfacState | Tallying]:
         whole = params if all_params is None else all_params
         _check_arguments(params, batch, whole, planner.example_params)
         grads, leaves, tables = named(updates, is_row_sparse), named(params), named(whole)
@@ -94,14 +114,16 @@ def transformation(
             )
         own = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
         usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
-        check_state(state, shapes_of(own))
+        check_state(_bare(state), shapes_of(own))
         check_same_shapes(shapes_of(own), shapes_of(usable), "the gradients", "that of `params`")
         batch = with_traced_integers(batch, lambda batch: planner.for_step(whole, own, batch).rules)
         decaying = decaying_names(mask, replace(params, leaves) if gathered else params, whole, own)
         decaying = frozenset() if descent.weight_decay is None else decaying
-        if swept := (gathered.keys() & state.sweeps.keys() & decaying) - set(touched_slots or ()):
+        if swept := (gathered.keys() & _bare(state).sweeps.keys() & decaying) - set(touched_slots or ()):
             raise MovesIdleRows(swept)
         results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch), decaying)
+        if isinstance(state, Tallying) and state.usable is not None:
+            return updates, state
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
         results |= {n: with_rows(x, x.rows, distinct=True) for n, x in results.items() if is_row_sparse(x)}
@@ -109,6 +131,10 @@ def transformation(
         return replace(updates, results, is_row_sparse), state
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)  # type: ignore[arg-type]
+
+
+def _bare(state: KfacState | Tallying) -> KfacState:
+    return state.state if isinstance(state, Tallying) else state
 
 
 def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_params: PyTree) -> None:
@@ -120,9 +146,9 @@ def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_param
         raise ValueError(
             "K-FAC needs the batch to measure curvature, and `batch=` was not given. Call "
             "`update(grads, state, params, batch=batch)`; in Flax linen, use `kj.linen.TrainState`. "
-            "optax drops it where `MultiSteps` is inside another transformation: wrap that as "
-            "`optax.GradientTransformationExtraArgs(multi.init, multi.update)`. The manual has the way "
-            "round for `lookahead` and the like."
+            "optax drops it where `MultiSteps` is inside another transformation: use `kj.accumulate`, or "
+            "wrap that as `optax.GradientTransformationExtraArgs(multi.init, multi.update)`. The manual has "
+            "the way round for `lookahead` and the like."
         )
     if _is_partial(whole) or named(whole).keys() < named(example_params).keys():
         raise ValueError(
@@ -139,11 +165,6 @@ def _bare_rows(name: str, update: Any) -> jax.Array:
             "Use a dense gradient, or the table's default block."
         )
     return update.rows
-
-
-def _is_placeholder(params: PyTree) -> bool:
-    """`optax.tree.map_params` calls `init` on a node with no leaves, to see where that ends up."""
-    return not (isinstance(params, Collection | None) or jax.tree.leaves(params, lambda x: x is not params))
 
 
 def _is_partial(params: PyTree) -> bool:

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from optax.tree import cast
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._curvature.ids import live_ids
-from kfac_jax_port._curvature.measure import measure
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._inversion import invert_all
+from kfac_jax_port._optimizer.agreement import on_any_replica
+from kfac_jax_port._optimizer.evidence import Evidence
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rules import settings
 from kfac_jax_port._rules.context import Norms, Options
 from kfac_jax_port._rules.damping import Damped
 from kfac_jax_port._rules.history import BlockHistory
-from kfac_jax_port._trees import Leaves, PyTree, concatenated
+from kfac_jax_port._trees import Leaves, PyTree
 
 
 class Due(NamedTuple):
@@ -26,6 +26,7 @@ class Due(NamedTuple):
     scheduled: jax.Array  # whether the statistics would have been due anyway
     stale: jax.Array  # for each group of the measured stacks, whether it calls for both
     norms: Leaves  # the `whitened_norms` that showed it
+    finite: jax.Array  # whether the gradient is
 
 
 class _Carry(NamedTuple):
@@ -40,7 +41,9 @@ def whitened_norms(plan: Plan, stacks: Leaves, norms: Norms) -> Leaves:
     return factors.norms({s.name: s.whiten(stacks[s.name], norms.parts[s.name]) for s in plan.sized})
 
 
-def what_is_due(plan: Plan, state: KfacState, norms: Norms, options: Options) -> Due:
+def what_is_due(plan: Plan, state: KfacState, norms: Norms, options: Options, can_measure: Any = True) -> Due:
+    """The same on all replicas."""
+
     def judge(stacks: Leaves, histories: Leaves, norms: Norms, gap: jax.Array) -> tuple[Leaves, jax.Array]:
         found = whitened_norms(plan, stacks, norms)
         stale = [histories[s.name].is_stale(found[s.name], gap) & options.normalize for s in plan.measured]
@@ -48,10 +51,26 @@ def what_is_due(plan: Plan, state: KfacState, norms: Norms, options: Options) ->
 
     gap = _longest_gap(state.steps, options.update_every)
     found, stale = auto_sharded(judge, state.stacks, state.histories, norms, gap)
+    flags = on_any_replica(jnp.concatenate([stale & can_measure, ~norms.finite[None]]), plan.program)
+    stale, finite = flags[:-1], ~flags[-1]
     statistics, inverses = (
         _on_schedule(state.steps, n) for n in (options.update_every, options.invert_every)
     )
-    return Due(statistics | stale.any(), inverses | stale.any(), statistics, stale, found)
+    return Due(statistics | stale.any(), inverses | stale.any(), statistics, stale, found, finite)
+
+
+def may_be_due(plan: Plan, state: KfacState, norms: Norms, options: Options) -> jax.Array:
+    """Whether a step may need fresh statistics, given the gradient of one of its microbatches.
+
+    A mean gradient is no longer than the longest of its terms. So if it is too long, one of those is.
+    """
+    due, gap = (
+        what_is_due(plan, state, norms, options).statistics,
+        _longest_gap(state.steps, options.update_every),
+    )
+    for stack in plan.measured if options.normalize else ():
+        due |= state.histories[stack.name].is_overdue(jnp.zeros(()), gap).any()
+    return due
 
 
 def _on_schedule(steps: jax.Array, every: Any) -> jax.Array:
@@ -67,7 +86,7 @@ def _longest_gap(steps: jax.Array, every: Any) -> jax.Array:
 
 
 def refresh(
-    plan: Plan, state: KfacState, due: Due, finite: jax.Array, options: Options
+    plan: Plan, state: KfacState, due: Due, evidence: Evidence, options: Options
 ) -> tuple[KfacState, Leaves, jax.Array]:
     """The state after whatever is due; `Context.live`; and whether the statistics are finite too.
 
@@ -75,7 +94,7 @@ def refresh(
     turns once or never. Unlike a conditional, that copies no state, and is still skipped under `vmap`.
     """
     if not plan.measured:
-        return state, {}, finite
+        return state, {}, due.finite
 
     def invert_and_tidy(state: KfacState, due: jax.Array, options: Options) -> KfacState:
         state = _refresh_inverses(plan, state, due, options)
@@ -84,21 +103,21 @@ def refresh(
         )
 
     def turn(carry: _Carry) -> _Carry:
-        state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due, options)
+        state, live, sound = _refresh_statistics(plan, carry.state, carry.live, due, evidence, options)
         specs = jax.tree.map(spec_of, state)
         state = auto_sharded(invert_and_tidy, state, due.inverses & sound, options, specs=specs)
         asked = auto_sharded(lambda x: plan.by_block(plan.measured, x.astype(jnp.int32)) > 0, due.stale)
         counts = state.unscheduled_refreshes + (asked & sound & ~due.scheduled)
         return _Carry(jnp.zeros_like(carry.wanted), state._replace(unscheduled_refreshes=counts), live, sound)
 
-    wanted, live = due.statistics | due.inverses, dict(sorted(live_ids(plan, None).items()))
+    wanted, live = due.statistics | due.inverses, dict(sorted(evidence.live.items()))
     for stack in plan.measured:
         wanted |= stack.needs_upkeep(state.stacks[stack.name])
     own = state._replace(
         stacks={s.name: state.stacks[s.name] for s in plan.measured}, velocity=None, sweeps={}
     )
     _, own, joined, finite = jax.lax.while_loop(
-        lambda carry: carry.wanted, turn, _Carry(wanted & finite, own, _joined(live), finite)
+        lambda carry: carry.wanted, turn, _Carry(wanted & due.finite, own, _joined(live), due.finite)
     )
     live = dict(zip(live, jax.lax.split(joined, [0, *map(len, live.values())])[1:], strict=True))
     state = state._replace(
@@ -115,21 +134,18 @@ def _joined(live: Leaves) -> jax.Array:
 
 
 def _refresh_statistics(
-    plan: Plan, state: KfacState, live: jax.Array, due: Due, options: Options
+    plan: Plan, state: KfacState, live: jax.Array, due: Due, evidence: Evidence, options: Options
 ) -> tuple[KfacState, jax.Array, jax.Array]:
     """The state with this batch's statistics in, if they are due and finite; `live`; and whether they are."""
 
     def measured(old: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
-        seed = jnp.asarray(options.seed, jnp.uint32) * 0x10001 + state.steps.astype(jnp.uint32) * 0x3779B1
-        statistics, outputs, noise = measure(plan, seed, true_scale=not options.normalize)
-        new = {
-            s.name: concatenated((statistics[b.name], noise[b.name]) for b in s.blocks) for s in plan.measured
-        }
+        new, found = evidence.measure()
         diagonals = [factors.diagonal(x).ravel() for x in jax.tree.leaves(new)]
         finite = jnp.isfinite(jnp.concatenate(diagonals)).all()  # a second moment is if its diagonal is
+        finite = ~on_any_replica(~finite, plan.program)
         stale = dict(zip(new, jax.lax.split(due.stale, [s.groups for s in plan.measured]), strict=True))
         averages = {name: _averaged(old[name], new[name], stale[name], finite, options) for name in old}
-        return averages, _joined(live_ids(plan, outputs)), finite
+        return averages, _joined(found), finite
 
     old = {name: (state.stacks[name].statistics, state.histories[name]) for name in state.stacks}
     new, live, sound = jax.lax.cond(due.statistics, measured, lambda old: (old, live, jnp.bool(True)), old)

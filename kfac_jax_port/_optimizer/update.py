@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._curvature.gains import gains
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.evidence import Evidence
 from kfac_jax_port._optimizer.gradients import prepare_gradients
 from kfac_jax_port._optimizer.refresh import Due, refresh, what_is_due, whitened_norms
 from kfac_jax_port._optimizer.state import KfacState, entries
@@ -23,6 +23,7 @@ from kfac_jax_port._trees import Leaves
 def update(
     plan: Plan,
     grads: Leaves,
+    evidence: Evidence,
     params: Leaves,
     state: KfacState,
     options: Options,
@@ -30,9 +31,9 @@ def update(
     decaying: frozenset[str],
 ) -> tuple[Leaves, KfacState]:
     """The updates of the parameters that have a block, and the next state."""
-    gradients, norms = prepare_gradients(plan, grads)
-    due = what_is_due(plan, state, norms, options)
-    state, live, finite = refresh(plan, state, due, norms.finite, options)
+    gradients, norms = prepare_gradients(plan, grads, evidence.looked_up)
+    due = what_is_due(plan, state, norms, options, evidence.can_measure)
+    state, live, finite = refresh(plan, state, due, evidence, options)
     context = Context(
         options=options,
         params=params,
@@ -46,7 +47,7 @@ def update(
         finite=finite,
         steps=state.steps,
         histories=state.histories,
-        gains=gains(plan) if options.normalize else {},
+        gains=evidence.gains,
         starts=dict(zip(entries(state.starts), state.starts.values(), strict=True)),
     )
     position = state.steps + state.skipped_steps  # in the rate's schedule

@@ -35,8 +35,14 @@ class BlockHistory(NamedTuple):
         usual = jnp.maximum(self.typical_norm, self.refresh_norm)
         # A state that was migrated has factors, but no norms to compare with.
         risen = (norm > settings.STALE_RISE * usual) & ((usual > 0) | (self.refreshes == 0))
+        # Under `optax.MultiSteps` a gradient may come from other data than the refresh saw.
+        unmeasured = (self.refreshes == 0) & (self.moves < longest_gap)
+        return (norm > 0) & (risen | unmeasured | self.is_overdue(norm, longest_gap))
+
+    def is_overdue(self, norm: jax.Array, longest_gap: jax.Array) -> jax.Array:
+        """The reasons for a refresh that a gradient of any smaller norm would have too."""
         fallen = self.refresh_norm > settings.STALE_FALL * jnp.maximum(norm, self.typical_norm)
-        return (norm > 0) & (risen | fallen | (self.age > longest_gap))
+        return fallen | (self.age > longest_gap)
 
     def clipped(self, norm: jax.Array) -> jax.Array:
         return jnp.where(self.typical_norm > 0, jnp.minimum(norm, settings.CLIP * self.typical_norm), norm)

@@ -1,0 +1,223 @@
+"""Gradient accumulation, for dense and row-sparse gradients."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, with_default_promotion
+from kfac_jax_port._extra_args import with_extra_args
+from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
+from kfac_jax_port._rows import RowSparse, first_occurrence, is_row_sparse, take_rows, write_rows
+from kfac_jax_port._trees import Leaves, PyTree, is_placeholder, is_trainable, named, replace, working_dtype
+
+
+class Touched(NamedTuple):
+    """The rows of a sum that row-sparse gradients have added to, so that no step searches for them."""
+
+    stack: jax.Array  # their ids, in its first `height` entries
+    height: jax.Array
+    is_stacked: jax.Array  # by row
+
+
+class AccumulateState(NamedTuple):
+    microbatches: jax.Array  # that are in the sums
+    dropped: jax.Array  # in the whole run, for NaN or inf
+    sums: Leaves  # by parameter
+    touched: dict[str, Touched]
+    inner_state: optax.OptState
+
+    @property
+    def indexes_rows_itself(self) -> bool:
+        """So `lazy` hands it on, and `update` can refuse with the remedy."""
+        return True
+
+
+def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTransformationExtraArgs:
+    """Runs `tx` once for `every` microbatches, on the mean of their losses. The other calls give zeros.
+
+    Call it like `tx`, for each microbatch. K-FAC, anywhere inside, takes its counts and factors from all of
+    them, and runs the model on one at a time. So microbatches of one size give the step of the large batch.
+    Schedules inside count those steps. Other extra arguments than `batch` are the last microbatch's.
+
+    A microbatch whose gradient holds NaN or inf is left out as if it had not come, and `diagnostics` counts
+    it among the `skipped_steps`.
+
+    The state holds one more copy of the parameters. A `RowSparse` gradient touches only its own rows of that.
+    Give a table's gradient in one form, dense or row-sparse, for all microbatches of a step. A
+    row-sparse update has room for `every` times the longest gradient that was traced before it; any more
+    distinct rows go into the next step.
+
+    Args:
+        tx: Any transformation or chain. `lazy` belongs inside.
+        every: The microbatches of a step, a Python integer.
+
+    Examples:
+        >>> tx, w = accumulate(optax.sgd(1.0), 2), jnp.zeros(1)
+        >>> first, state = tx.update(jnp.array([1.0]), tx.init(w))
+        >>> second, state = tx.update(jnp.array([3.0]), state)
+        >>> first.tolist(), second.tolist()
+        ([0.0], [-2.0])
+    """
+    if callable(every) or isinstance(every, jax.core.Tracer):
+        raise TypeError(f"`every` is {every!r}. It sets the size of a row-sparse update, so pass an integer.")
+    check_range("every", every, 1, 2**31 - 1)
+    check_whole("every", every)
+    inner, every = with_extra_args(tx), int(every)
+    longest: dict[str, int] = {}  # of each table's gradients so far, as the last of a step may be short
+
+    @with_default_promotion
+    def init(params: PyTree) -> AccumulateState:
+        if accumulating.get():
+            raise ValueError(
+                "One `accumulate` is inside another. Use one, with the product of their `every`."
+            )
+        token = accumulating.set(True)
+        try:
+            inner_state = inner.init(params)
+        finally:
+            accumulating.reset(token)
+        if is_placeholder(params):
+            return AccumulateState._make([0, 0, 0, 0, inner_state])
+        own = {name: leaf for name, leaf in named(params).items() if is_trainable(leaf)}
+        sums = {name: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for name, x in own.items()}
+        touched = {name: _untouched(own[name]) for name in own if sums[name].ndim}
+        counters = (jnp.zeros((), jnp.int32) for _ in range(2))
+        return AccumulateState._make(
+            [*placement.replicate_unplaced([*counters, sums, touched], own), inner_state]
+        )
+
+    @with_default_promotion
+    def update(
+        updates: PyTree, state: AccumulateState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, AccumulateState]:
+        grads = _checked(updates, state, extra_args)
+        for name in (name for name in grads if is_row_sparse(grads[name])):
+            longest[name] = max(longest.get(name, 0), len(grads[name].rows))
+        room = tuple((name, every * entries) for name, entries in longest.items())
+
+        def run(updates: PyTree, inner_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+            return inner.update(updates, inner_state, params, **extra_args)
+
+        def step(state: AccumulateState) -> tuple[PyTree, AccumulateState]:
+            means, rest = _emptied(state._replace(inner_state=None), grads, room)
+            results, inner_state = run(replace(updates, means, is_row_sparse), state.inner_state)
+            return results, rest._replace(inner_state=inner_state)
+
+        added, usable = _added(state._replace(inner_state=None), grads)
+        state = added._replace(
+            inner_state=_tallied(functools.partial(run, updates), state.inner_state, usable)
+        )
+        return _step_if(state.microbatches >= every, step, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _untouched(table: Any) -> Touched:
+    stack, is_stacked = (placement.row_zeros(table, table.shape[:1], x, True) for x in (jnp.int32, jnp.int8))
+    return Touched(stack, jnp.zeros((), jnp.int32), is_stacked)
+
+
+def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
+    """The gradients that have a sum."""
+    if not isinstance(state, AccumulateState):
+        raise TypeError(f"The state is a {type(state).__name__}. Pass the one from `accumulate(...).init`.")
+    if jax.tree.leaves(extra_args.get("touched_ids")):
+        raise ValueError(
+            "`lazy` cannot wrap `accumulate`, which updates the rows of earlier microbatches too. "
+            "Write `accumulate(lazy(tx), every)`."
+        )
+    grads = {n: g for n, g in named(updates, is_row_sparse).items() if is_row_sparse(g) or n in state.sums}
+    shapes = ({name: getattr(x, "shape", ()) for name, x in own.items()} for own in (state.sums, grads))
+    check_same_shapes(next(shapes), next(shapes), "the gradients", "the parameters given to `init`")
+    return grads
+
+
+@jax.jit(inline=True)
+def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.Array]:
+    """The state with these gradients in its sums, if they are finite; and whether they are."""
+    finite = (jnp.isfinite(g.rows if is_row_sparse(g) else g).all() for g in grads.values())
+    usable, sums, touched = functools.reduce(operator.and_, finite, jnp.bool(True)), {}, dict(state.touched)
+    for name, gradient in grads.items():
+        if is_row_sparse(gradient):
+            ids = placement.replicate(jnp.where(usable, gradient.ids, gradient.num_rows))
+            sums[name] = write_rows(state.sums[name], ids, gradient.rows, add=True)
+            touched[name] = _pushed(touched[name], ids)
+        else:
+            sums[name] = state.sums[name] + jnp.where(usable, gradient, 0).astype(state.sums[name].dtype)
+    return AccumulateState(state.microbatches + usable, state.dropped + ~usable, sums, touched, None), usable
+
+
+def _pushed(touched: Touched, ids: jax.Array) -> Touched:
+    length = len(touched.stack)
+    is_first = first_occurrence(ids, bound=length) == jnp.arange(len(ids))
+    new = is_first & (ids < length) & (take_rows(touched.is_stacked, ids) == 0)
+    places = jnp.where(new, touched.height + jnp.cumsum(new, dtype=jnp.int32) - 1, -1)
+    return Touched(
+        write_rows(touched.stack, places, ids, add=False),
+        touched.height + new.sum(dtype=jnp.int32),
+        write_rows(touched.is_stacked, jnp.where(new, ids, -1), new, add=False),
+    )
+
+
+@jax.jit(inline=True, static_argnames="room")
+def _emptied(
+    state: AccumulateState, like: Leaves, room: tuple[tuple[str, int], ...]
+) -> tuple[Leaves, AccumulateState]:
+    """The mean gradients in the form of `like`, and the state without them.
+
+    A table's has `room` for so many rows. Any more stay in the sum, and so go into the next step.
+    """
+    means, sums, touched = {}, {}, dict(state.touched)
+    for name, total in state.sums.items():
+        if is_row_sparse(like[name]):
+            stack, height, is_stacked = touched[name]
+            places = height - 1 - jnp.arange(min(dict(room)[name], len(total)), dtype=jnp.int32)
+            ids = jnp.where(places >= 0, take_rows(stack, places), -1)
+            rows, sums[name] = taken_out(total, ids)
+            means[name] = RowSparse(ids, (rows / state.microbatches).astype(like[name].dtype), len(total))
+            is_stacked = write_rows(is_stacked, ids, jnp.zeros_like(ids), add=False)
+            touched[name] = Touched(stack, jnp.maximum(height - len(ids), 0), is_stacked)
+        else:
+            means[name] = (total / state.microbatches).astype(like[name].dtype)
+            sums[name] = jnp.zeros_like(total)
+    return means, state._replace(microbatches=jnp.zeros_like(state.microbatches), sums=sums, touched=touched)
+
+
+def _tallied(run: Callable[[Any], tuple[PyTree, Any]], state: Any, usable: jax.Array) -> optax.OptState:
+    """Shows a microbatch to every K-FAC in a chain. Of that call only their tallies are kept."""
+
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, Tallying)
+
+    def changed(fn: Callable[[Tallying], Tallying]) -> optax.OptState:
+        return jax.tree.map(lambda node: fn(node) if is_ours(node) else node, state, is_leaf=is_ours)
+
+    if not any(map(is_ours, jax.tree.leaves(state, is_ours))):
+        return state
+    _, after = run(changed(lambda node: node._replace(usable=usable)))
+    tallies = (node.tally for node in jax.tree.leaves(after, is_ours) if is_ours(node))
+    return changed(lambda node: node._replace(tally=next(tallies)))
+
+
+def _step_if(due: jax.Array, step: Callable[[Any], tuple[PyTree, Any]], state: Any) -> tuple[PyTree, Any]:
+    """`step(state)`, or else zeros like its updates and the same state."""
+
+    def zeros(update: Any) -> Any:
+        if is_row_sparse(update):
+            return RowSparse(jnp.full(len(update.rows), -1), zeros(update.rows), update.num_rows)
+        return jnp.zeros_like(update)
+
+    is_traced = isinstance(due, jax.core.Tracer)
+    if not is_traced and due:  # outside `jit`, a loop would be compiled again on every call
+        return step(state)
+    idle = jax.tree.map(zeros, jax.eval_shape(step, state)[0], is_leaf=is_row_sparse), state
+    if not is_traced:
+        return idle
+    # A loop of one turn or none updates a table's state in place, where a cond may copy it.
+    return jax.lax.while_loop(lambda x: x[0], lambda x: (jnp.zeros_like(due), *step(x[2])), (due, *idle))[1:]

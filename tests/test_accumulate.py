@@ -1,0 +1,278 @@
+"""`accumulate` against one large batch, and what stock `MultiSteps` gives."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import kfac_jax_port as kj
+from tests.support import cross_entropy, densify, make_step, normal, train
+
+EVERY, ROWS = 3, 200
+
+
+def model():
+    shapes = {"table": (ROWS, 4), "bags": (12, 4), "kernel": (8, 3), "bias": (3,), "temperature": ()}
+    return {name: 0.5 * normal(i, *shape).astype("float32") for i, (name, shape) in enumerate(shapes.items())}
+
+
+def loss_fn(p, batch):
+    pooled = kj.embedding_bag(p["bags"], batch["bags"], combiner="mean")
+    hidden = jnp.tanh(jnp.concatenate([p["table"][batch["ids"]], pooled], 1)) * batch["gain"][:, None]
+    logits = (hidden @ p["kernel"] + p["bias"]) * jnp.exp(p["temperature"])
+    return (cross_entropy(logits, batch["labels"]) * batch["mask"]).mean()
+
+
+def microbatches(count, size=8, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "ids": (ids := (rng.zipf(1.3, size) % ROWS).astype("int32")),
+            "bags": rng.integers(-1, 12, (size, 3)).astype("int32"),
+            "labels": ids % 3,
+            "mask": (rng.random(size) < 0.8).astype("float32"),
+            "gain": np.ones(size, "float32"),
+        }
+        for _ in range(count)
+    ]
+
+
+def joined(batches, every=EVERY):
+    groups = (batches[start : start + every] for start in range(0, len(batches), every))
+    return [jax.tree.map(lambda *parts: np.concatenate(parts), *group) for group in groups]
+
+
+BATCHES = microbatches(7 * EVERY)
+
+
+def kfac(rate=0.03, **options):
+    return kj.kfac(rate, loss_fn, BATCHES[0], **options)
+
+
+def injected():
+    build = optax.inject_hyperparams(kj.kfac, static_args=("loss_fn", "example_batch"))
+    return build(
+        optax.linear_schedule(0.03, 0.0, 8), loss_fn, BATCHES[0], decay_idle_rows=False, weight_decay=1.0
+    )
+
+
+CHAINS = {
+    "row-sparse, in lazy, with a sweep": (
+        lambda: kj.lazy(
+            optax.chain(optax.clip_by_global_norm(0.5), kfac(weight_decay=1.0, estimator="exact"))
+        ),
+        True,
+    ),
+    "dense, injected": (injected, False),
+    "lazy Adam": (lambda: kj.lazy(optax.adam(0.01)), True),
+}
+
+
+@pytest.mark.parametrize(("build", "sparse"), CHAINS.values(), ids=CHAINS)
+def test_microbatches_give_the_steps_of_the_large_batch(build, sparse):
+    """Seven steps, with and without a refresh."""
+    ours = train(optax.chain(kj.accumulate(build(), EVERY)), loss_fn, model(), BATCHES, sparse)[0]
+    expected = train(optax.with_extra_args_support(build()), loss_fn, model(), joined(BATCHES), sparse)[0]
+    chex.assert_trees_all_close(ours, expected, atol=2e-5)
+
+
+TX = kj.accumulate(kfac(), EVERY)
+STEP, LARGE_STEP = make_step(TX, loss_fn, sparse=True), make_step(kfac(), loss_fn, sparse=True)
+
+
+def run(batches, step=STEP, start=None):
+    params, state = start or (model(), (TX if step is STEP else kfac()).init(model()))
+    for batch in batches:
+        params, state, _ = step(params, state, batch)
+    return params, state
+
+
+def test_nothing_moves_before_the_last_microbatch():
+    chex.assert_trees_all_equal(run(BATCHES[: EVERY - 1])[0], model())
+
+
+def test_a_refresh_off_the_schedule_sees_the_whole_batch_too():
+    batches = [b | {"gain": b["gain"] * (40 if i >= 5 * EVERY else 1)} for i, b in enumerate(BATCHES)]
+    (ours, state), (expected, large) = run(batches), run(joined(batches), LARGE_STEP)
+    refreshes = [kj.diagnostics(own)["unscheduled_refreshes"] for own in (state, large)]
+    assert refreshes[0] == refreshes[1] and refreshes[0]["kernel"] > 0
+    chex.assert_trees_all_close(ours, expected, atol=1e-4)
+
+
+def test_an_outlier_in_a_late_microbatch_sets_off_a_refresh():
+    """The earlier ones are gone by then, so the running average stands in for them."""
+    batches = [b | {"gain": b["gain"] * (100 if i == 6 * EVERY - 1 else 1)} for i, b in enumerate(BATCHES)]
+    start, large_start = run(batches[: 5 * EVERY]), run(joined(batches)[:5], LARGE_STEP)
+    ours, state = run(batches[5 * EVERY : 6 * EVERY], start=start)
+    expected, _ = run(joined(batches)[5:6], LARGE_STEP, large_start)
+    assert kj.diagnostics(state)["unscheduled_refreshes"]["kernel"] == 1
+    step, large_step = ours["kernel"] - start[0]["kernel"], expected["kernel"] - start[0]["kernel"]
+    assert jnp.linalg.norm(step - large_step) < 0.3 * jnp.linalg.norm(large_step)
+
+
+@pytest.mark.parametrize("place", [0, EVERY - 1, 3 * EVERY + 1])
+def test_a_microbatch_with_nan_is_left_out_and_counted(place):
+    bad = microbatches(1, seed=1)[0] | {"gain": np.full(8, np.nan, "float32")}
+    ours, state = run([*BATCHES[:place], bad, *BATCHES[place:]])
+    chex.assert_trees_all_close(ours, run(BATCHES)[0], atol=1e-6)
+    report = kj.diagnostics(state)
+    assert (report["steps"], report["skipped_steps"]) == (7, 1)
+
+
+def test_a_checkpoint_between_microbatches_resumes_the_step(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", run(BATCHES[: EVERY + 1]))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", (model(), TX.init(model())))
+    chex.assert_trees_all_close(run(BATCHES[EVERY + 1 :], start=restored)[0], run(BATCHES)[0], atol=1e-6)
+
+
+def test_the_state_keeps_its_type_and_so_runs_under_scan():
+    stacked = jax.tree.map(lambda *parts: np.stack(parts), *BATCHES)
+    start = model(), TX.init(model())
+    end = jax.eval_shape(lambda: jax.lax.scan(lambda x, b: (STEP(*x, b)[:2], None), start, stacked)[0])
+    chex.assert_trees_all_equal_shapes_and_dtypes(end, start)
+    optax.tree.map_params(TX, lambda x: x, start[1])
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_row_sparse_gradients_of_any_lengths_give_their_mean(jit):
+    tx, table = kj.accumulate(optax.identity(), 3), jnp.zeros((50, 2))
+    update, state, rng = jit(tx.update), tx.init(table), np.random.default_rng(0)
+    for lengths in ([9, 9, 1], [1, 9, 9], [9, 9, 9]):
+        parts = [kj.RowSparse(rng.integers(-2, 52, n), rng.normal(size=(n, 2)), 50) for n in lengths]
+        for part in parts:
+            result, state = update(part, state)
+        np.testing.assert_allclose(result.to_dense(), sum(map(densify, parts)) / 3, atol=1e-6)
+
+
+def test_rows_beyond_the_room_of_an_update_are_not_lost():
+    """Built anew for each call, the transformation has seen no longer gradient than the present one."""
+    table, total = jnp.zeros((50, 1)), 0
+    state = kj.accumulate(optax.identity(), 2).init(table)
+    for ids in (np.arange(9), np.array([20]), np.full(9, 30), np.full(9, 30)):
+        gradient = kj.RowSparse(ids, np.ones((len(ids), 1)), 50)
+        result, state = kj.accumulate(optax.identity(), 2).update(gradient, state)
+        total += result.to_dense()[:, 0]
+    np.testing.assert_array_equal(total, np.bincount([*range(9), 20, *[30] * 18], minlength=50) / 2)
+
+
+def test_many_bfloat16_gradients_add_up_in_float32():
+    tx, w = kj.accumulate(optax.identity(), 1000), jnp.ones(1, jnp.bfloat16)
+    _, results = jax.lax.scan(lambda state, _: tx.update(w, state)[::-1], tx.init(w), length=1000)
+    assert results.dtype == w.dtype and results[-1] == 1
+
+
+def test_temporaries_follow_neither_the_vocabulary_nor_every_microbatchs_activations():
+    def loss(p, ids):
+        hidden = jnp.tanh(p["table"][ids] @ p["up"])
+        return kj.losses.l2_loss(hidden @ p["down"]).mean()
+
+    def temporaries(rows, every):
+        shapes = {"table": (rows, 4), "up": (4, 256), "down": (256,)}
+        params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+        ids = jax.ShapeDtypeStruct((4096,), "int32")
+        tx = kj.accumulate(kj.kfac(0.03, loss, ids), every)
+        step = make_step(tx, loss, sparse=True, donate_argnums=(0, 1))
+        return (
+            step.lower(params, jax.eval_shape(tx.init, params), ids)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert temporaries(30_000_000, 8) < 1.3 * temporaries(1_000_000, 1)
+
+
+def heads_loss(p, batch):
+    x, head, y = batch
+    return kj.losses.l2_loss(jnp.where(head[:, None], x @ p["second"], x @ p["first"]), y).mean()
+
+
+def heads(size):
+    params = {"first": jnp.zeros((4, 2)), "second": jnp.zeros((4, 2))}
+    return params, [(size * normal(i, 16, 4), np.full(16, i > 0), normal(i + 2, 16, 2)) for i in range(2)]
+
+
+def test_a_head_that_only_the_first_microbatch_uses_has_its_factors():
+    tx = kj.kfac(0.03, heads_loss, heads(1)[1][0])
+    accumulated = kj.accumulate(tx, 2)
+    step, large_step = make_step(accumulated, heads_loss), make_step(tx, heads_loss)
+    for params, batches in map(heads, (30, 0.03)):
+        ours, state = run(batches, step, (params, accumulated.init(params)))
+        expected, _ = run(joined(batches, 2), large_step, (params, tx.init(params)))
+        chex.assert_trees_all_close(ours, expected, rtol=1e-3)
+        change = np.sqrt(np.mean((batches[0][0] @ ours["first"]) ** 2))
+        assert 0.02 < change < 0.04
+        assert not any(kj.diagnostics(state)["lacks_factors"].values())
+
+
+def test_under_multi_steps_such_a_head_is_named_until_a_refresh_has_seen_it():
+    params, batches = heads(30)
+    tx = optax.MultiSteps(kj.kfac(0.03, heads_loss, batches[0]), 2)
+    step = make_step(tx, heads_loss)
+    end = run(batches * 5, step, (params, tx.init(params)))
+    assert kj.diagnostics(end[1])["lacks_factors"] == {"first": True, "second": False}
+    _, state = run(batches[::-1], step, end)  # the schedule has no refresh here
+    assert kj.diagnostics(state)["lacks_factors"] == {"first": False, "second": False}
+
+
+def test_under_multi_steps_the_rows_of_all_microbatches_step_alike():
+    def loss(table, ids):
+        return kj.losses.l2_loss(table[ids] - 1).mean()
+
+    batches = list(np.arange(32).reshape(4, 8))
+    table = train(optax.MultiSteps(kj.kfac(0.03, loss, batches[0]), 4), loss, jnp.zeros((4000, 4)), batches)[
+        0
+    ]
+    np.testing.assert_allclose(table[:24], np.tile(table[24:32], (3, 1)), rtol=1e-5)
+    assert (table[:32] > 0).all()
+
+
+@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map"])
+def test_sharded_microbatches_give_the_steps_of_one_device(mode):
+    def loss(p, ids):
+        return kj.losses.l2_loss(kj.embedding_bag(p["table"], ids) @ p["kernel"] - 1).mean()
+
+    kind = jax.sharding.AxisType.Explicit if mode == "Explicit" else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
+    params = {"table": normal(0, 400, 4), "kernel": normal(1, 4, 3)}
+    batches = list(np.random.default_rng(0).integers(0, 400, (8, 8, 2), "int32"))
+    expected = train(kj.kfac(0.03, loss, batches[0]), loss, params, joined(batches, 2), sparse=True)[0]
+    axis = "x" if mode == "shard_map" else None
+    tx = kj.accumulate(kj.kfac(0.03, loss, batches[0], axis_name=axis), 2)
+
+    def step(params, state, ids):
+        _, grads = kj.sparse_value_and_grad(loss, axis_name=axis)(params, ids)
+        updates, state = tx.update(grads, state, params, batch=ids)
+        return optax.apply_updates(params, updates), state
+
+    if axis:
+        step = jax.shard_map(step, mesh=mesh, in_specs=(jax.P(), jax.P(), jax.P("x")), out_specs=jax.P())
+    specs = {"table": jax.P() if axis else jax.P("x"), "kernel": jax.P()}
+    params = {name: jax.device_put(x, jax.NamedSharding(mesh, specs[name])) for name, x in params.items()}
+    step, state = jax.jit(step), tx.init(params)
+    for ids in batches:
+        params, state = step(params, state, jax.device_put(ids, jax.NamedSharding(mesh, jax.P("x"))))
+    chex.assert_trees_all_close(jax.device_get(params), jax.device_get(expected), atol=1e-5)
+    assert state.sums["table"].sharding.is_equivalent_to(params["table"].sharding, 2)
+
+
+@pytest.mark.parametrize(
+    ("every", "error", "message"),
+    [(0, ValueError, "`every` is 0"), (2.5, ValueError, "whole"), (lambda step: 2, TypeError, "an integer")],
+)
+def test_a_bad_every_is_refused(every, error, message):
+    with pytest.raises(error, match=message):
+        kj.accumulate(optax.sgd(1.0), every)
+
+
+def test_a_wrong_order_of_wrappers_is_refused():
+    table, inner = jnp.ones((5, 2)), kj.accumulate(optax.sgd(1.0), 2)
+    with pytest.raises(ValueError, match="product of their `every`"):
+        kj.accumulate(inner, 2).init(table)
+    with pytest.raises(ValueError, match=r"accumulate\(lazy\(tx\), every\)"):
+        kj.lazy(inner).update(kj.RowSparse([1], table[:1], 5), kj.lazy(inner).init(table), table)
