@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--coordinator", default="127.0.0.1:29500", help="where process 0 listens")
 parser.add_argument("--processes", type=int, default=1)
 parser.add_argument("--id", type=int, default=0, help="this process's number, from 0")
+parser.add_argument("--shards", type=int, default=96, help="a multiple of the number of devices")
 parser.add_argument("--save", help="a .npz file for the final parameters")
 args = parser.parse_args()
 if args.processes > 1:
@@ -28,7 +29,7 @@ if args.processes > 1:
 
 mesh = jax.make_mesh((jax.device_count(),), ("devices",), axis_types=(jax.sharding.AxisType.Auto,))
 split, everywhere = jax.NamedSharding(mesh, jax.P("devices")), jax.NamedSharding(mesh, jax.P())
-layout = kj.RowLayout(1001, split, "modulo")  # the ids are sorted by frequency
+layout = kj.RowLayout(1001, split, "modulo", shards=args.shards)  # the ids are sorted by frequency
 rng = np.random.default_rng(0)  # the same in every process
 params = {
     "table": layout.shard(rng.normal(0, 0.1, (1001, 8)).astype("float32")),

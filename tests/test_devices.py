@@ -201,7 +201,7 @@ def test_no_table_is_copied_and_traffic_does_not_grow_with_the_vocabulary(mode, 
 @pytest.mark.parametrize("order", ["contiguous", "modulo"])
 def test_a_vocabulary_that_the_devices_do_not_divide(order):
     mesh, start = make_mesh(), parameters(41)
-    layout = kj.RowLayout(41, NamedSharding(mesh, P("x")), order)
+    layout = kj.RowLayout(41, NamedSharding(mesh, P("x")), order, shards=4)
     params = placed(parameters(44), mesh, P("x")) | {
         name: layout.shard(start[name]) for name in ("table", "bag")
     }

@@ -1,6 +1,8 @@
 """Which shard holds which row of a table."""
 
 import dataclasses
+import gc
+import weakref
 from typing import Any
 
 import jax
@@ -10,6 +12,9 @@ import numpy as np
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_whole, with_default_promotion
 from kfac_jax_port._rows.access import widen
+
+# An array does not show its order, so `migrate` asks which lengths the program's "modulo" layouts have.
+_dealt: weakref.WeakValueDictionary[int, "RowLayout"] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +29,13 @@ class RowLayout:
         sharding: The table's `NamedSharding`.
         order: `"contiguous"` keeps the rows in order. `"modulo"` deals them out in turn, which spreads
             the load when ids are sorted by frequency.
+        shards: Into how many parts the rows are dealt and padded. The stored table depends on this and not
+            on the devices, whose number must divide it. `"modulo"` needs it; `"contiguous"` takes the
+            number of devices by default. To change it or `num_rows` later, give `migrate` both layouts.
 
     Examples:
         >>> mesh = jax.make_mesh((1,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-        >>> layout = RowLayout(3, jax.NamedSharding(mesh, jax.P("rows")), "modulo")
+        >>> layout = RowLayout(3, jax.NamedSharding(mesh, jax.P("rows")), "modulo", shards=2)
         >>> table = layout.shard(jnp.array([[10.0], [11.0], [12.0]]))
         >>> table[layout.locate(jnp.array([2]))].tolist()
         [[12.0]]
@@ -36,17 +44,42 @@ class RowLayout:
     num_rows: int
     sharding: jax.NamedSharding
     order: str = "contiguous"
+    shards: int | None = None
 
     def __post_init__(self) -> None:
         if self.order not in ("contiguous", "modulo"):
             raise ValueError(f"`order` is {self.order!r}, which is unknown. Choose 'contiguous' or 'modulo'.")
+        self._check_shards()
         check_whole("num_rows", self.num_rows)
         if self.padded_rows >= 2**31 or self.num_rows < 1:
-            raise ValueError(f"`num_rows` is {self.num_rows}. Give a table of 1 to 2**31 - 1 rows.")
+            raise ValueError(
+                f"`num_rows` is {self.num_rows}. Give a table of 1 to 2**31 - 1 rows, with its padding to "
+                f"{self._shards} shards."
+            )
+        if self.order == "modulo" and self._shards > 1:
+            _dealt[id(self)] = self
+
+    def _check_shards(self) -> None:
+        devices = placement.row_shards(self.sharding)
+        if self.shards is None:
+            if self.order == "modulo":
+                raise ValueError(
+                    "The 'modulo' order needs `shards=`, which fixes where each row is stored. For stored "
+                    "tables, pass the number of devices that they were made on. For a new one, pass a number "
+                    f"that every number of devices you will use divides, such as {devices}."
+                )
+        elif isinstance(self.shards, bool) or not isinstance(self.shards, int | np.integer):
+            raise TypeError(f"`shards` is {self.shards!r}. Pass an integer, such as {devices}.")
+        elif self.shards < 1 or self.shards % devices:
+            raise ValueError(
+                f"`shards` is {self.shards}, which is no positive multiple of the {devices} devices that "
+                "`sharding` splits the rows over. Use a number of devices that divides it, or move a stored "
+                "table to other shards with the `layouts=` of `migrate`."
+            )
 
     @property
     def _shards(self) -> int:
-        return placement.row_shards(self.sharding)
+        return int(self.shards or placement.row_shards(self.sharding))
 
     @property
     def padded_rows(self) -> int:
@@ -88,3 +121,20 @@ class RowLayout:
     def _check_length(self, table: Any, expected: int) -> None:
         if np.shape(table)[:1] != (expected,):
             raise ValueError(f"The table has shape {np.shape(table)}. Pass one of {expected} rows.")
+
+
+def may_store(layout: RowLayout, length: int) -> bool:
+    """Whether a table of this length may be the layout's. With no `shards`, other devices pad otherwise."""
+    return length == layout.padded_rows if layout.shards else length >= layout.num_rows
+
+
+def places(layout: RowLayout, count: int) -> slice | np.ndarray:
+    """Where the first `count` ids are stored."""
+    return slice(count) if layout.order == "contiguous" else layout._position(np.arange(count))
+
+
+def modulo_layout_of(lengths: set[int]) -> RowLayout | None:
+    """One that the program holds, for a table of one of these lengths."""
+    if any(layout.padded_rows in lengths for layout in _dealt.values()):
+        gc.collect()  # so that one which was dropped never counts
+    return next((layout for layout in _dealt.values() if layout.padded_rows in lengths), None)

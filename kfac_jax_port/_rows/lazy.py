@@ -10,9 +10,10 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque
+from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
 from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
+from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
 
@@ -30,8 +31,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Args:
         tx: A transformation or a chain whose parts treat each row by itself, clip by norm, or are
-            this library's. A part that mixes rows, such as Muon or LAMB's trust ratio, sees the touched
-            ones only; the manual says what each then computes.
+            this library's. One that needs a table's other rows or their number, as Muon and LAMB do, is
+            refused at the first update. That is read from the operations that it traces.
 
     Examples:
         >>> tx, table = lazy(optax.sgd(0.5)), jnp.ones((3, 1))
@@ -40,6 +41,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         [[1.0], [0.5], [1.0]]
     """
     inner, owned = with_extra_args(tx), Ownership(tx.init)
+    checked: set[Any] = set()  # the gradients' shapes; outside `jit`, every step would trace `tx` again
 
     def init(params: PyTree) -> optax.OptState:
         placed = {name: leaf for name, leaf in named(params).items() if _is_placed(leaf)}
@@ -48,7 +50,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)
         shardings = _shardings(owned, state, params, placed)
-        return _replace_leaves(state, {path: jax.device_put(*pair) for path, pair in shardings.items()})
+        return with_leaves(state, {path: jax.device_put(*pair) for path, pair in shardings.items()})
 
     @with_default_promotion
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, Any]:
@@ -66,19 +68,27 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     def on_rows(
         tables: Leaves, updates: PyTree, state: Any, params: PyTree, extra_args: Any
     ) -> tuple[PyTree, Any]:
-        per_row = _per_row_state(owned, state, updates if params is None else params, tables)
+        like = updates if params is None else params
+        per_row = _per_row_state(owned, state, like, tables)
         row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
         row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
         row_grads = replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse)
         extra_args["touched_ids"] = only(row_grads, {name: table.ids for name, table in tables.items()})
         if extra_args.get("all_params") is None:
             extra_args["all_params"] = params
-        gathered = row_grads, _replace_leaves(state, row_state), replace(params, row_params)
+        gathered = row_grads, with_leaves(state, row_state), replace(params, row_params)
+        if (shapes := tuple((n, x.shape, len(x.rows)) for n, x in tables.items())) not in checked:
+            lengths, owners = (
+                {n: x.num_rows for n, x in tables.items()},
+                {k: x[0] for k, x in per_row.items()},
+            )
+            check_row_wise(Call(inner.update, *gathered, extra_args, owners), lengths, owned.traced(like))
+            checked.add(shapes)
         results, state = inner.update(*gathered, **extra_args)
         rows = dict(jax.tree.leaves_with_path(state, is_opaque))
         written = {k: write_rows(leaf, tables[n].ids, rows[k], add=False) for k, (n, leaf) in per_row.items()}
         sparse = {n: _used_rows(tables[n], leaf) for n, leaf in named(results).items() if n in tables}
-        return replace(results, sparse), _replace_leaves(state, written)
+        return replace(results, sparse), with_leaves(state, written)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -139,10 +149,6 @@ def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:
     return with_rows(table, jnp.where(used, rows, 0), distinct=True)
 
 
-def _replace_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_opaque)
-
-
 def _per_row_state(owned: Ownership, state: Any, params: PyTree, tables: Leaves) -> dict[Any, Any]:
     def spans_steps(node: Any) -> bool:
         return isinstance(node, optax.MultiStepsState | optax.ApplyEvery)
@@ -152,12 +158,19 @@ def _per_row_state(owned: Ownership, state: Any, params: PyTree, tables: Leaves)
             "`lazy` cannot wrap gradient accumulation, which updates the rows of earlier batches too. "
             "Add the RowSparse gradients up with `+` and update once, or use dense gradients."
         )
+    shapes = {name: getattr(leaf, "shape", None) for name, leaf in named(params, is_row_sparse).items()}
+    if unlike := [name for name, table in tables.items() if shapes.get(name) != table.shape]:
+        raise ValueError(
+            f"The gradient {unlike[0]!r} is that of a table of shape {tables[unlike[0]].shape}, and `params` "
+            "has no such table at that path. Pass the parameters that the gradients belong to. A "
+            "transformation with other `params`, such as `lookahead`, needs dense gradients."
+        )
     per_row = owned(state, params, tables)
     for path, (name, leaf) in per_row.items():
-        if leaf.shape != tables[name].shape:
+        if leaf.shape[:1] != tables[name].shape[:1]:
             raise ValueError(
                 f"The state {jax.tree_util.keystr(path)} has shape {leaf.shape}, and the table {name!r} has "
-                f"{tables[name].shape}, so the transformation is not row-wise. Use a row-wise one, such as "
-                "Adam or Adagrad, or a dense gradient. If a table has gained rows, use `migrate` first."
+                f"{tables[name].shape}, so the transformation is not row-wise. {REMEDY} If a table has "
+                "gained rows, use `migrate` first."
             )
     return per_row

@@ -5,7 +5,7 @@ each parameter longer by a number of rows of its own. An array that grows by as 
 """
 
 import contextvars
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -30,8 +30,16 @@ class MovesIdleRows(ValueError):
 
 
 def is_opaque(node: Any) -> bool:
-    """A state that indexes whole tables itself says so, and is handed on as it is."""
+    """A state that indexes whole tables itself says so, and is handed on as it is.
+
+    Given the extra argument `row_check`, its transformation should return the updates and the state as they
+    came. `lazy` can then check the stages around it, and need not trace it twice.
+    """
     return getattr(type(node), "indexes_rows_itself", False)
+
+
+def with_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_opaque)
 
 
 class Ownership:
@@ -49,7 +57,8 @@ class Ownership:
         if not names:
             return {}
         growth = {name: rows for rows, name in enumerate(names, 1)}
-        leaves, longer = jax.tree.leaves_with_path(state, is_opaque), self._for_longer(params, growth)
+        leaves = jax.tree.leaves_with_path(state, is_opaque)
+        longer = _probed(self._leaves.eval_shape, params, growth)
         if len(leaves) != len(longer):
             raise ValueError(
                 f"The state has {len(leaves)} parts, and `init` makes {len(longer)} for these parameters. "
@@ -65,17 +74,21 @@ class Ownership:
                 )
         return found
 
-    def _for_longer(self, params: PyTree, growth: dict[str, int]) -> list[jax.ShapeDtypeStruct]:
-        shapes = {}
-        for name, leaf in named(params, is_row_sparse).items():
-            if name in growth:
-                shapes[name] = jax.ShapeDtypeStruct(
-                    (leaf.shape[0] + growth[name], *leaf.shape[1:]), leaf.dtype
-                )
-            elif is_array(leaf):
-                shapes[name] = jax.ShapeDtypeStruct(jax.typeof(leaf).shape, jax.typeof(leaf).dtype)
-        token = probing.set(True)
-        try:
-            return self._leaves.eval_shape(Split.of(replace(params, shapes, is_row_sparse)))
-        finally:
-            probing.reset(token)
+    def traced(self, params: PyTree) -> Any:
+        """The jaxpr from the arrays of `params` to the leaves of the state."""
+        return _probed(jax.make_jaxpr(self._leaves), params, {})
+
+
+def _probed(trace: Callable[[Split], Any], params: PyTree, growth: dict[str, int]) -> Any:
+    shapes = {}
+    for name, leaf in named(params, is_row_sparse).items():
+        if name in growth or is_row_sparse(leaf):
+            rows = leaf.shape[0] + growth.get(name, 0)
+            shapes[name] = jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
+        elif is_array(leaf):
+            shapes[name] = jax.ShapeDtypeStruct(jax.typeof(leaf).shape, jax.typeof(leaf).dtype)
+    token = probing.set(True)
+    try:
+        return trace(Split.of(replace(params, shapes, is_row_sparse)))
+    finally:
+        probing.reset(token)

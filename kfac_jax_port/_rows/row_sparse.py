@@ -32,8 +32,18 @@ _IDS = jax.extend.random.define_prng_impl(
 )
 
 
+_REMEDY = "Wrap a stock optax transformation in `kfac_jax_port.lazy`, or call `.to_dense()`."
+
+
+class _NamesRemedy(type):
+    """Where a RowSparse meets dense state, JAX raises before any code of ours runs, and shows the class."""
+
+    def __repr__(cls) -> str:
+        return f"<class '{cls.__name__}', which is no array. {_REMEDY}>"
+
+
 @jax.tree_util.register_pytree_node_class
-class RowSparse:
+class RowSparse(metaclass=_NamesRemedy):
     """Some rows of a table; the others are zero.
 
     It is a pytree, so it crosses `jit` and `scan`, and `optax.apply_updates` adds it to a table.
@@ -93,7 +103,7 @@ class RowSparse:
         if jnp.shape(other) != self.shape if not is_row_sparse(other) else other.shape != self.shape:
             raise ValueError(
                 f"A RowSparse of shape {self.shape} cannot be added to a value of shape "
-                f"{getattr(other, 'shape', ())}. Add it to the table that it came from."
+                f"{getattr(other, 'shape', ())}. Add it to the table that it came from. {_REMEDY}"
             )
         if is_row_sparse(other):
             ids, rows = placement.auto_sharded(concatenated, [(x.ids, x.rows) for x in (self, other)])
@@ -124,6 +134,14 @@ class RowSparse:
     def __neg__(self) -> "RowSparse":
         return with_rows(self, -self.rows)
 
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(f"A RowSparse can only be added, and scaled by a scalar. {_REMEDY}")
+
+    __pow__ = __rpow__ = __rtruediv__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A RowSparse has no attribute {name!r}. {_REMEDY}")
+
     def __repr__(self) -> str:
         ids = self.ids if isinstance(self._ids, jax.Array) else self._ids
         return f"RowSparse(ids={ids}, rows={self.rows}, num_rows={self.num_rows})"
@@ -148,7 +166,7 @@ def _summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, 
 
 def _scalar(value: Any) -> Any:
     if is_row_sparse(value) or jnp.ndim(value):
-        raise TypeError(f"A RowSparse scales by a scalar, not by shape {value.shape}. Use `.to_dense()`.")
+        raise TypeError(f"A RowSparse scales by a scalar, not by shape {value.shape}. {_REMEDY}")
     return value
 
 

@@ -1,0 +1,161 @@
+"""Refusing a transformation that would compute something else on some rows than on the whole table.
+
+Its update is traced for the batch's rows and for as many as the table has, and the two are read.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port._rows.dependence import (
+    COPY,
+    GRADIENT,
+    IDS,
+    PARAMETER,
+    SHARED,
+    STEP_NORM,
+    SUM,
+    Known,
+    Rows,
+    Value,
+    follow,
+)
+from kfac_jax_port._rows.ownership import is_opaque, with_leaves
+from kfac_jax_port._trees import PyTree, crosses_jit, named, replace
+
+REMEDY = (
+    "Give that table a row-wise transformation, such as Adam or Adagrad, with `optax.partition`; or give it "
+    "a dense gradient, from `jax.grad` or `.to_dense()`."
+)
+
+_Results = dict[tuple[str, Any], Value]  # by ("update", a parameter's name) and ("state", a path)
+
+
+class Call(NamedTuple):
+    """An update on the touched rows, as `lazy` is about to make it."""
+
+    update: Callable[..., Any]
+    grads: PyTree
+    state: Any
+    params: PyTree
+    extra_args: dict[str, Any]
+    owners: dict[Any, str]  # by path in the state, the table whose rows an array holds
+
+
+def check_row_wise(call: Call, lengths: dict[str, int], init: Any) -> None:
+    """`lengths` are those of the tables with row-sparse gradients, and `init` is the jaxpr of `tx.init`."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(call.state, is_opaque)]
+    starts = dict(
+        zip(paths, follow(init, [Value(sources=frozenset([COPY]))] * len(init.in_avals)), strict=True)
+    )
+    slots = {name: len(rows) for name, rows in named(call.grads).items() if name in lengths}
+    try:
+        on_rows = _read(call, slots, starts)
+    except (TypeError, ValueError) as error:
+        if _indexes_rows(call.state):
+            raise
+        _read(call, lengths, starts)  # if this fails too, the rows are not to blame
+        raise _refusal(lengths, "it holds or expects arrays that fit whole tables only") from error
+    # What is computed from `touched_ids` knows that it has some rows only, and is taken at its word.
+    others = {n: _other(slots[n], lengths[n]) for n in slots if IDS not in on_rows["update", n].sources}
+    on_tables = _read(call, slots | others, starts) if others else on_rows
+    for key, value in on_tables.items():
+        if fault := _fault(key, value, on_rows[key], call, on_tables):
+            raise _refusal(lengths, fault)
+
+
+def _refusal(tables: Iterable[str], fault: str) -> ValueError:
+    return ValueError(
+        f"On the touched rows of {list(tables)[:5]} alone, `lazy` would change this transformation, which is "
+        f"not row-wise: {fault}. {REMEDY}"
+    )
+
+
+def _indexes_rows(state: Any) -> bool:
+    return any(map(is_opaque, jax.tree.leaves(state, is_opaque)))
+
+
+def _other(slots: int, length: int) -> int:
+    """The table's length, or one near it if the batch has as many rows."""
+    return length if length > max(slots, 1) else length - 1 if length > 2 else length + 1
+
+
+def _fault(key: tuple[str, Any], value: Value, on_rows: Value, call: Call, results: _Results) -> str:
+    (kind, place), tables = (
+        key,
+        sorted({source.table for source in value.sources if isinstance(source, Rows)}),
+    )
+    if value.fault or not tables or IDS in value.sources:
+        return value.fault
+    table = call.owners.get(place) if kind == "state" else place if place in tables else None
+    named_as = f"the update of {place!r}" if kind == "update" else f"the state {jax.tree_util.keystr(place)}"
+    if value.rows and value.rows[::2] != (table, 0):
+        return f"it mixes the rows of {value.rows.table!r} in {named_as}"
+    if value.constants != on_rows.constants:
+        return f"{named_as} depends on how many rows {' or '.join(map(repr, tables))} has, as a mean does"
+    if kind == "update":
+        spreads = table and SUM in value.sources and value.known.unused != 0
+        return f"a sum over the rows of {table!r} moves its idle rows too" if spreads else ""
+    if not table:
+        is_fed_back = any(place in results["update", name].sources for name in tables)
+        is_partial = is_fed_back and STEP_NORM in value.sources
+        return f"{named_as} sums over all rows of {tables[0]!r}, idle ones too" if is_partial else ""
+    read = results["update", table].sources
+    if {place, PARAMETER} <= value.sources and read.isdisjoint([place, IDS]):
+        return f"{named_as} averages the table {table!r}, and idle rows would miss their steps"
+    return ""
+
+
+def _read(call: Call, counts: dict[str, int], starts: dict[Any, Value]) -> _Results:
+    """What the results are made of, if each table has `counts` rows."""
+    inputs: dict[tuple[str, Any], tuple[Any, Value]] = {}
+
+    def add(key: tuple[str, Any], array: Any, table: str, known: Known, *sources: Any) -> None:
+        rows = Rows(table, counts[table])
+        inputs[key] = _resized(array, rows.length), Value(rows, known, frozenset([rows, *sources]))
+
+    ids, params = named(call.extra_args["touched_ids"]), named(call.params)
+    for name, gradient in named(call.grads).items():
+        if name in counts:
+            add(("gradient", name), gradient, name, Known(0, 0, 0), GRADIENT)
+            inputs["ids", name] = _resized(ids[name], counts[name]), Value(sources=frozenset([IDS]))
+        if name in counts and name in params:
+            add(("parameter", name), params[name], name, Known(unused=0), PARAMETER)
+    for path, leaf in jax.tree.leaves_with_path(call.state, is_opaque):
+        if path in call.owners:
+            start = starts[path]
+            copied = start.sources if start.known.fresh is None else ()
+            add(("state", path), leaf, call.owners[path], Known(None, start.known.fresh, 0), path, *copied)
+        elif crosses_jit(leaf):
+            inputs["state", path] = leaf, Value(sources=frozenset([SHARED, path]))
+    extra_args = call.extra_args | ({"row_check": ()} if _indexes_rows(call.state) else {})
+    keys: list[tuple[str, Any]] = []
+
+    def update(*arrays: jax.Array) -> list[Any]:
+        def given(kind: str) -> dict[Any, Any]:
+            return {place: x for (own, place), x in zip(inputs, arrays, strict=True) if own == kind}
+
+        updates, state = call.update(
+            replace(call.grads, given("gradient")),
+            with_leaves(call.state, given("state")),
+            replace(call.params, given("parameter")),
+            **extra_args | {"touched_ids": replace(extra_args["touched_ids"], given("ids"))},
+        )
+        results: dict[tuple[str, Any], Any] = {("update", name): x for name, x in named(updates).items()}
+        results |= {("state", path): x for path, x in jax.tree.leaves_with_path(state, is_opaque)}
+        keys.extend(key for key, x in results.items() if crosses_jit(x))
+        return [results[key] for key in keys]
+
+    arrays, values = zip(*inputs.values(), strict=True)
+    jaxpr = jax.make_jaxpr(update)(*arrays)
+    final = [place for place, (kind, _) in enumerate(keys) if kind == "update"]
+    return dict(zip(keys, follow(jaxpr, values, final), strict=True))
+
+
+def _resized(array: jax.Array, count: int) -> Any:
+    """Its type with `count` rows. It keeps what `shard_map` and an explicit mesh put into a type."""
+    if len(array) == count:
+        return array
+    return jax.eval_shape(lambda x: jnp.broadcast_to(x.sum(0, dtype=x.dtype), (count, *x.shape[1:])), array)
