@@ -8,7 +8,7 @@ import pytest
 
 import kfac_jax_port as kj
 from tests.stored_layout import advance, split
-from tests.support import cross_entropy, decayed_counts, make_step, normal
+from tests.support import cross_entropy, make_step, normal
 
 WIDTH = 6
 
@@ -121,6 +121,6 @@ def test_a_table_that_is_looked_up_by_two_axes_keeps_each_count():
     tx = kj.kfac(0.03, lambda table, ids: kj.losses.l2_loss(table[ids, ids % 2]).mean(), np.arange(4))
     stored, like = (jax.eval_shape(tx.init, jnp.ones((rows, 2, 4))) for rows in (5, 7))
     before, after = (
-        decayed_counts(state) for state in (numbered(stored), kj.migrate(numbered(stored), like))
+        x.stacks["params"].rows["params"] for x in (numbered(stored), kj.migrate(numbered(stored), like))
     )
-    np.testing.assert_array_equal(after, np.pad(before, (0, 4)))
+    np.testing.assert_array_equal(after, np.pad(before, [(0, 4), (0, 0)]))

@@ -40,6 +40,11 @@ def test_orbax_restores_the_same_rows_on_fewer_devices(name, tmp_path):
         checkpointer.save(tmp_path / "run", trained(name))
         checkpointer.wait_until_finished()
         run = checkpointer.restore(tmp_path / "run", start(layout, name)[1])
+        saved = checkpointer.metadata(tmp_path / "run").item_metadata.tree
+        raw = checkpointer.restore(
+            tmp_path / "run", jax.tree.map(lambda x: np.empty(x.shape, x.dtype), saved)
+        )
+    chex.assert_trees_all_equal(kj.migrate(raw, run), run)
     assert len(run["params"]["table"].sharding.device_set) == 2
     chex.assert_trees_all_equal(by_id(run, layout), by_id(trained(name), modulo()))
 

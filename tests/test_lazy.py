@@ -11,6 +11,7 @@ from optax import contrib
 
 import kfac_jax_port as kj
 from benchmarks.suite import optimizers
+from benchmarks.suite.soap import scale_by_soap
 from tests.support import densify, normal
 
 PARAMS = {"table": normal(0, 9, 4), "kernel": normal(1, 4, 2)}
@@ -112,6 +113,7 @@ CHANGED = {
     "only if long": (each(lambda g: jnp.sign(g) if len(g) > 5 else g), COUNT),
     "centred columns": (each(lambda g: g - g.sum(0) / 9), "moves its idle rows"),
     "noise": (optax.noisy_sgd(0.1, key=0), "noise"),
+    "SOAP, across the columns": (scale_by_soap(0.9, 0.9, largest_side=8), "basis that changes"),
     "GaLore": (contrib.galore(0.1), MIXES),
     "a mask of the table's shape": (
         each(lambda g: g * np.tri(9, 4) if g.shape[1] == 4 else g),
@@ -137,7 +139,8 @@ def test_the_verdict_does_not_depend_on_the_batch_or_the_table(rows, lookups):
         table = jax.ShapeDtypeStruct((rows, 2), "float32")
         return jax.eval_shape(lambda table: tx.update(grads, tx.init(table), table), table)
 
-    run(RIGHT["clipped AdamW"])
+    for name in ("clipped AdamW", "by each row's norm", "by each column's norm", "across the columns"):
+        run(RIGHT[name])
     for name in ("LAMB", "clipping by RMS"):
         with pytest.raises(ValueError, match=CHANGED[name][1]):
             run(CHANGED[name][0])

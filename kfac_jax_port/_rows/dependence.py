@@ -35,6 +35,12 @@ class Rows(NamedTuple):
     axis: int = 0  # after a reshape, each row may be a run of entries on it
 
 
+class Turned(NamedTuple):
+    """Stands among a value's sources for one whose columns were mixed, in a way that changes over time."""
+
+    source: Hashable
+
+
 @dataclasses.dataclass(frozen=True)
 class Value:
     rows: Rows | None = None
@@ -93,7 +99,16 @@ def _results(eqn: Any, inputs: list[Value]) -> list[Value]:
         counts = name == "reduce_sum" and inputs[0].known.idle != 0  # as a sum of `ones_like` does
         return [_from(inputs, constants=eqn.invars[0].aval.shape if counts else ())] * len(eqn.outvars)
     rule = _reduced if name in primitives.REDUCTIONS else _product if name == "dot_general" else _rearranged
-    return [rule(eqn, inputs)] * len(eqn.outvars)
+    result = rule(eqn, inputs)
+    if _varies(inputs):
+        turned = (x for value in inputs if value.rows for x in value.sources if not isinstance(x, Turned))
+        result = dataclasses.replace(result, sources=result.sources.union(map(Turned, turned)))
+    return [result] * len(eqn.outvars)
+
+
+def _varies(inputs: Sequence[Value]) -> bool:
+    """Whether an operand without rows may change from step to step."""
+    return any(SHARED in value.sources for value in inputs if not value.rows)
 
 
 def _from(
@@ -158,8 +173,8 @@ def _arithmetic(eqn: Any, inputs: list[Value]) -> Value:
         result = dataclasses.replace(result, known=_known(_chosen, [Value(), *cases]))
     spent = {SUM} if result.known.unused == 0 else set()  # it only scales rows that move anyway
     result = dataclasses.replace(result, sources=result.sources - spent, constants=result.constants | {name})
-    varies = any(SHARED in value.sources for value in inputs if not value.rows)  # from step to step
-    if name in ("mul", "div", "select_n") and varies and COPY in result.sources and result.known.idle != 0:
+    is_weighted = name in ("mul", "div", "select_n") and _varies(inputs)
+    if is_weighted and COPY in result.sources and result.known.idle != 0:
         return _from(
             [result], fault=f"it keeps a copy of {table!r}, and each step moves all rows between the two"
         )

@@ -93,7 +93,10 @@ class RowLayout:
 
     @with_default_promotion
     def locate(self, ids: Any) -> jax.Array:
-        """Where the rows `ids` are stored. Ids outside `[0, num_rows)` land outside the table."""
+        """Where the rows `ids` are stored. Ids outside `[0, num_rows)` land past the table's end.
+
+        There `embedding_bag` reads zeros, and `table[...]` the last row, as for any such id in JAX.
+        """
         ids = widen(ids, self.num_rows)
         return jnp.where(ids < self.num_rows, self._position(ids), self.padded_rows)
 

@@ -19,6 +19,7 @@ from kfac_jax_port._rows.dependence import (
     SUM,
     Known,
     Rows,
+    Turned,
     Value,
     follow,
 )
@@ -47,9 +48,8 @@ class Call(NamedTuple):
 def check_row_wise(call: Call, lengths: dict[str, int], init: Any) -> None:
     """`lengths` are those of the tables with row-sparse gradients, and `init` is the jaxpr of `tx.init`."""
     paths = [path for path, _ in jax.tree.leaves_with_path(call.state, is_opaque)]
-    starts = dict(
-        zip(paths, follow(init, [Value(sources=frozenset([COPY]))] * len(init.in_avals)), strict=True)
-    )
+    parameters = [Value(sources=frozenset([COPY]))] * len(init.in_avals)
+    starts = dict(zip(paths, follow(init, parameters), strict=True))
     slots = {name: len(rows) for name, rows in named(call.grads).items() if name in lengths}
     try:
         on_rows = _read(call, slots, starts)
@@ -59,7 +59,10 @@ def check_row_wise(call: Call, lengths: dict[str, int], init: Any) -> None:
         _read(call, lengths, starts)  # if this fails too, the rows are not to blame
         raise _refusal(lengths, "it holds or expects arrays that fit whole tables only") from error
     # What is computed from `touched_ids` knows that it has some rows only, and is taken at its word.
-    others = {n: _other(slots[n], lengths[n]) for n in slots if IDS not in on_rows["update", n].sources}
+    few = {name: max(slots[name], 2) for name in slots if IDS not in on_rows["update", name].sources}
+    if slots | few != slots:  # the axis of a lone row cannot be told from any other of length 1
+        on_rows = _read(call, slots | few, starts)
+    others = {name: _other(few[name], lengths[name]) for name in few}
     on_tables = _read(call, slots | others, starts) if others else on_rows
     for key, value in on_tables.items():
         if fault := _fault(key, value, on_rows[key], call, on_tables):
@@ -79,14 +82,12 @@ def _indexes_rows(state: Any) -> bool:
 
 def _other(slots: int, length: int) -> int:
     """The table's length, or one near it if the batch has as many rows."""
-    return length if length > max(slots, 1) else length - 1 if length > 2 else length + 1
+    return length if length > slots else length - 1 if length > 2 else 3
 
 
 def _fault(key: tuple[str, Any], value: Value, on_rows: Value, call: Call, results: _Results) -> str:
-    (kind, place), tables = (
-        key,
-        sorted({source.table for source in value.sources if isinstance(source, Rows)}),
-    )
+    kind, place = key
+    tables = sorted({source.table for source in value.sources if isinstance(source, Rows)})
     if value.fault or not tables or IDS in value.sources:
         return value.fault
     table = call.owners.get(place) if kind == "state" else place if place in tables else None
@@ -102,6 +103,8 @@ def _fault(key: tuple[str, Any], value: Value, on_rows: Value, call: Call, resul
         is_fed_back = any(place in results["update", name].sources for name in tables)
         is_partial = is_fed_back and STEP_NORM in value.sources
         return f"{named_as} sums over all rows of {tables[0]!r}, idle ones too" if is_partial else ""
+    if Turned(place) in value.sources:
+        return f"{named_as} is kept in a basis that changes, and idle rows would stay in the old one"
     read = results["update", table].sources
     if {place, PARAMETER} <= value.sources and read.isdisjoint([place, IDS]):
         return f"{named_as} averages the table {table!r}, and idle rows would miss their steps"
