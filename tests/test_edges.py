@@ -223,24 +223,6 @@ def test_lazy_finds_a_state_that_no_path_leads_to_and_leaves_one_that_only_looks
 
 
 @pytest.mark.parametrize(
-    "tx",
-    [
-        optax.lamb(0.1),
-        optax.lars(0.1),
-        optax.fromage(0.1),
-        optax.chain(optax.adaptive_grad_clip(0.1), optax.sgd(0.1)),
-        optax.adafactor(0.1, multiply_by_parameter_scale=False, clipping_threshold=None),
-    ],
-)
-def test_under_lazy_a_norm_of_the_table_is_that_of_the_touched_rows(tx):
-    table, gradient = normal(0, 9, 2), kj.RowSparse([4, 1, 4], normal(1, 3, 2), 9)
-    touched = np.array([1, 4])
-    expected = tx.update(gradient.to_dense()[touched], tx.init(table[touched]), table[touched])[0]
-    ours = kj.lazy(tx).update(gradient, tx.init(table), table)[0].to_dense()
-    np.testing.assert_allclose(ours[touched], expected, rtol=1e-5)
-
-
-@pytest.mark.parametrize(
     "tx", [optax.adafactor(0.1, min_dim_size_to_factor=2), optax.flatten(optax.adam(0.1)), optax.lbfgs()]
 )
 def test_lazy_refuses_a_state_that_mixes_rows(tx):

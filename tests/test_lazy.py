@@ -207,3 +207,14 @@ def test_without_lazy_the_error_names_it(tx):
     tx = optax.with_extra_args_support(tx)
     with pytest.raises((TypeError, ValueError, AttributeError), match=r"kfac_jax_port\.lazy.*to_dense"):
         jax.eval_shape(lambda: tx.update(GRADS, tx.init(PARAMS), PARAMS, value=1.0))
+
+
+def test_the_stages_around_kfac_are_checked():
+    def loss_fn(params, ids):
+        return kj.losses.l2_loss(params["table"][ids] @ params["kernel"]).mean()
+
+    kfac = kj.kfac(0.03, loss_fn, IDS, weight_decay=0.1)
+    for stages in ((optax.adaptive_grad_clip(0.1), kfac), (kfac, optax.scale_by_trust_ratio())):
+        tx = kj.lazy(optax.chain(*stages))
+        with pytest.raises(ValueError, match=NORM):
+            tx.update(GRADS, tx.init(PARAMS), PARAMS, batch=IDS)

@@ -98,8 +98,11 @@ def transformation(
         all_params: PyTree = None,
         touched_ids: PyTree = None,
         touched_slots: dict[str, int] | None = None,
+        row_check: Any = None,
         **_: Any,
     ) -> tuple[PyTree, KfacState | Tallying]:
+        if row_check is not None:  # `lazy` is reading the stages around this one
+            return updates, state
         whole = params if all_params is None else all_params
         _check_arguments(params, batch, whole, planner.example_params)
         grads, leaves, tables = named(updates, is_row_sparse), named(params), named(whole)

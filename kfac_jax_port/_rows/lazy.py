@@ -156,7 +156,7 @@ def _per_row_state(owned: Ownership, state: Any, params: PyTree, tables: Leaves)
     if any(map(spans_steps, jax.tree.leaves(state, spans_steps))):
         raise ValueError(
             "`lazy` cannot wrap gradient accumulation, which updates the rows of earlier batches too. "
-            "Add the RowSparse gradients up with `+` and update once, or use dense gradients."
+            "Write `kfac_jax_port.accumulate(lazy(tx), every)`."
         )
     shapes = {name: getattr(leaf, "shape", None) for name, leaf in named(params, is_row_sparse).items()}
     if unlike := [name for name, table in tables.items() if shapes.get(name) != table.shape]:
