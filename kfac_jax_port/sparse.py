@@ -21,6 +21,7 @@ from kfac_jax_port._segments import Segments as _Segments
 __all__ = ["reduce_max", "reduce_sum", "softmax"]
 
 _Axis = int | Sequence[int] | None
+_MOST_CELLS = 2**31 - 1  # of a dense result
 
 
 @_with_default_promotion
@@ -40,7 +41,9 @@ def reduce_sum(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, spars
         >>> sparse.reduce_sum(BCOO.fromdense(jnp.array([[1, 0, 2], [0, 0, 0]])), axis=1).tolist()
         [3, 0]
     """
-    return _reduce(array, True, _axes(array, axis), keepdims, sparse)
+    axes = _axes(array, axis)
+    _check_result(array, axes, sparse)
+    return _reduce(array, True, axes, keepdims, sparse)
 
 
 @_with_default_promotion
@@ -51,6 +54,7 @@ def reduce_max(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, spars
     """
     axes = _axes(array, axis)
     _require_real("reduce_max", array)
+    _check_result(array, axes, sparse)
     return _reduce(array, False, axes, keepdims, sparse)
 
 
@@ -76,6 +80,11 @@ def _axes(array: BCOO, axis: _Axis) -> tuple[int, ...]:
         raise TypeError(
             f"array must be a BCOO; got {type(array).__name__}. Use BCOO.fromdense or BCOO.from_scipy_sparse."
         )
+    if max(array.shape, default=0) > (longest := jnp.iinfo(jnp.result_type(int)).max):
+        raise ValueError(
+            f"array has an axis of {max(array.shape):,}, and the limit is {longest:,}. Number the ids from 0 "
+            "with np.unique(ids, return_inverse=True), or set jax_enable_x64."
+        )
     try:
         given: Any = range(array.ndim) if axis is None else axis
         axes = [operator.index(a) for a in (given if np.iterable(given) else [given])]
@@ -89,6 +98,15 @@ def _axes(array: BCOO, axis: _Axis) -> tuple[int, ...]:
     if len({a % array.ndim for a in axes}) < len(axes):
         raise ValueError(f"axis {axis} names one axis twice; list each once.")
     return tuple(sorted(a % array.ndim for a in axes))
+
+
+def _check_result(array: BCOO, axes: tuple[int, ...], sparse: bool) -> None:
+    shape = tuple(size for axis, size in enumerate(array.shape) if axis not in axes)
+    if not sparse and math.prod(shape) > _MOST_CELLS:
+        raise ValueError(
+            f"The dense result of shape {shape} would have {math.prod(shape):,} cells, and the limit is "
+            f"{_MOST_CELLS:,}. Pass sparse=True, which stores only the cells that have entries."
+        )
 
 
 def _require_real(name: str, array: BCOO) -> None:
@@ -118,11 +136,13 @@ def _entries(array: BCOO, dtype: Any, *, merge: bool) -> _Entries:
     stored = ((coords >= 0) & (coords < sizes)).all(axis=1)
     data = jnp.broadcast_to(array.data, (*grid, *dense)).reshape(count, *dense)
     data = _mask(stored, data.astype(dtype))
-    if merge and count and not array.unique_indices:
+    is_boolean = array.dtype == jnp.bool  # its repeats are joined by "or", so even a sum must merge them
+    if (merge or is_boolean) and count and not array.unique_indices:
         cell, _ = _sorted_groups(coords, stored, shape, count)
         position = jnp.arange(count)
         stored &= jax.ops.segment_min(position, cell, count)[cell] == position
         data = _mask(stored, _Segments.of(cell, count).sum(data)[cell])
+        data = jnp.minimum(data, 1) if is_boolean else data
     return _Entries(coords, data, stored)
 
 

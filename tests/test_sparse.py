@@ -141,3 +141,9 @@ def test_bad_arguments_are_named(function):
         function(array, 1.0)
     with pytest.raises(TypeError, match="must be a BCOO; got ndarray"):
         function(np.ones(3))
+
+
+def test_a_repeated_boolean_counts_once():
+    array = BCOO((jnp.ones(3, bool), jnp.array([[0, 1], [0, 2], [0, 1]])), shape=(1, 3))
+    assert sparse.reduce_sum(array, 1).tolist() == [2]
+    assert sparse.softmax(array).todense().tolist() == [[0, 0.5, 0.5]]
