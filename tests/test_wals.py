@@ -303,7 +303,7 @@ def ones(values=(1.0, 1.0), cols=(0, 1)):
         ({"unobserved_weight": -0.1}, "unobserved_weight holds -0.1"),
         ({"unobserved_weight": 0, "row_weights": 0}, "Every weight is 0"),
         ({"regularization": np.nan}, "regularization holds nan"),
-        ({"entry_weights": ones([1, -1])}, "entry_weights holds -1"),
+        ({"entry_weights": ones([1, -1])}, r"entry_weights gives \(1, 1\) the total weight -0.95"),
         ({"entry_weights": ones(cols=[0, 2])}, r"entry_weights has an entry at \(1, 2\)"),
         ({"entry_weights": ones().T}, r"entry_weights has shape \(3, 2\)"),
         ({"start": wals.Factors(np.ones((2, 1)), np.ones((3, 1)))}, "start has rank 1"),

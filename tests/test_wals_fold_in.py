@@ -128,12 +128,12 @@ def test_a_numpy_table_may_change_in_place_and_a_jax_table_may_be_donated():
     np.testing.assert_allclose(wals.project_rows(doubled, problem), oracle(doubled, [1, 2]), atol=1e-5)
 
 
-def test_an_empty_history_gives_a_zero_factor_and_so_the_first_columns_with_score_0():
+def test_an_empty_history_gives_a_zero_factor_and_so_no_recommendation():
     factors, newcomer = model(), wals.problem(history([]), regularization=0, unobserved_weight=0)
     rows = wals.project_rows(factors, newcomer)
     assert rows.tolist() == [[0] * RANK]
     ids, scores = wals.recommend(factors._replace(rows=rows), newcomer, 0, k=3)
-    assert (ids.tolist(), scores.tolist()) == ([0, 1, 2], [0, 0, 0])
+    assert (ids.tolist(), scores.tolist()) == ([-1] * 3, [-np.inf] * 3)
 
 
 def test_a_singular_system_still_fits_its_entries_and_a_nan_shows():

@@ -29,6 +29,7 @@ def model(seed):
     """Small whole numbers, so that scores are exact and often tie. User 0 saw nothing, and user 1 all."""
     rng = np.random.default_rng(seed)
     rows, cols = (rng.integers(-3, 4, (n, 3)).astype(np.float32) for n in (USERS, ITEMS))
+    rows[~rows.any(1), 0] = 1
     seen = rng.random((USERS, ITEMS)) < 0.3
     seen[0], seen[1] = False, True
     return wals.Factors(rows, cols), seen
@@ -108,6 +109,30 @@ def test_neighbours_are_the_other_rows_of_highest_cosine_at_any_scale(seed):
     np.testing.assert_allclose(scores, best_of(cosines)[1], atol=1e-6)
     np.testing.assert_allclose(np.take_along_axis(cosines, found, 1), scores, atol=1e-6)
     np.testing.assert_array_equal(found == -1, scores == -np.inf)
+
+
+@given(seeds, item_lists, item_lists)
+def test_neighbours_of_ids_and_of_vectors_obey_the_filters(seed, allowed, banned):
+    rng = np.random.default_rng(seed)
+    table, queries = (rng.normal(size=(n, 3)).astype(np.float32) for n in (ITEMS, 4))
+    queries[3], ids = 0, np.array([2, 5])
+    left = ~np.isin(np.arange(ITEMS), banned or []) & (allowed is None or np.isin(np.arange(ITEMS), allowed))
+    cosines = 1 - scipy.spatial.distance.cdist(np.vstack([queries, table[ids]]), table, "cosine")
+    cosines[[4, 5], ids] = -np.inf
+    best, scores = best_of(np.where(left & ~np.isnan(cosines), cosines, -np.inf))
+    filters = {"allowed": allowed, "banned": banned, "k": K}
+    for found, own in [
+        (wals.similar(table, query=queries, **filters), np.s_[:4]),
+        (wals.similar(table, query=queries[1].tolist(), **filters), 1),
+        (jitted_similar(table, query=queries, allowed=left, k=K), np.s_[:4]),
+        (wals.similar(table, ids, **filters), np.s_[4:]),
+    ]:
+        np.testing.assert_array_equal(found[0], best[own])
+        np.testing.assert_allclose(found[1], scores[own], atol=1e-6)
+    assert np.isnan(wals.similar(table, query=[1, np.nan, 0], k=K)[1]).all()
+
+
+jitted_similar = jax.jit(wals.similar, static_argnames="k")
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -214,23 +239,32 @@ def test_a_stored_checkpoint_grows_and_is_saved_in_its_own_format():
     assert saved["cols"].tolist() == [[3, 1], [0, -1], [0.25, 4], [0, 0]]
 
 
-def test_fitting_goes_on_from_grown_factors_and_a_key_frees_a_group_that_is_all_new():
+@pytest.mark.parametrize("how", ["fit", "with a key", "exact", "steps", "columns first"])
+def test_fitting_goes_on_from_grown_factors_also_for_a_group_that_is_all_new(how):
     rng = np.random.default_rng(0)
     # Groups 0 and 1 gain users and items. Group 2 is new, and shares no entry with them.
     users, items = (np.append(np.arange(n) % 2, [2] * 20) for n in (60, 50))
     same_group = users[:, None] == items
     clicks = scipy.sparse.csr_array(same_group & (rng.random(same_group.shape) < 0.5))
-    old = wals.fit(clicks[:50, :40], 3)
+    key = jax.random.key(0) if how == "with a key" else None
+    factors = wals.grow(wals.fit(clicks[:50, :40], 3), clicks.shape, key=key)
+    if how in ("steps", "columns first"):
+        problem, updates = wals.problem(clicks), [wals.update_rows, wals.update_cols]
+        for update in (updates if how == "steps" else updates[::-1]) * 15:
+            factors = update(factors, problem)
+    else:
+        factors = wals.fit(clicks, 3, start=factors, cg_steps=None if how == "exact" else "auto")
+    best = np.asarray(wals.recommend(factors, clicks, k=3)[0])
+    assert np.take_along_axis(same_group, best, axis=1).all() and (best[:60] >= 40).any()
+    assert (factors.rows[60:] @ factors.cols[50:].T).mean() > 0.7
 
-    def refitted(key):
-        factors = wals.fit(clicks, 3, start=wals.grow(old, clicks.shape, key=key), sweeps=10)
-        best = np.asarray(wals.recommend(factors, clicks, k=3)[0])
-        return factors, best, np.take_along_axis(same_group, best, axis=1)
 
-    factors, best, right = refitted(None)
-    assert right[:60].all() and (best[:60] >= 40).any()
-    assert not factors.rows[60:].any()
-    assert refitted(jax.random.key(0))[2].all()
+def test_a_user_without_entries_is_recommended_nothing_and_one_with_only_zeros_stays_at_zero():
+    clicks = scipy.sparse.csr_array(([1.0, 1, 1, 0], [0, 1, 1, 2], [0, 2, 3, 3, 4]), (4, 4))
+    factors = wals.fit(clicks, 2, start=wals.Factors(np.zeros((4, 2)), np.zeros((4, 2))))
+    assert not factors.rows[2:].any()
+    assert wals.recommend(factors, clicks, k=1)[0][1:, 0].tolist() == [0, -1, -1]
+    assert wals.recommend(factors, clicks, 2, k=2)[1].tolist() == [-np.inf] * 2
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -274,7 +308,11 @@ SEEN = scipy.sparse.csr_array(np.eye(2, 3))
         (lambda: wals.recommend(FACTORS, SEEN[[1]], 1, k=1), "factors.rows has 2 factors"),
         (lambda: wals.similar(FACTORS.cols, [0, 3], k=1), "ids holds 3"),
         (lambda: wals.similar(FACTORS.cols, np.int64(2**32), k=1), "ids is 4294967296"),
-        (lambda: wals.similar(FACTORS.cols, None, k=1), "ids must be a vector of integers"),
+        (lambda: wals.similar(FACTORS.cols, None, k=1), "Pass either ids"),
+        (lambda: wals.similar(FACTORS.cols, 0, k=1, query=[1.0, 2.0]), "Pass either ids"),
+        (lambda: wals.similar(FACTORS.cols, [1.0, 2.0], k=1), "For a vector, pass query="),
+        (lambda: wals.similar(FACTORS.cols, query=[1.0], k=1), "a real vector of length 2"),
+        (lambda: wals.similar(FACTORS.cols, 0, k=1, allowed=[3]), "allowed holds 3"),
         (lambda: wals.similar(FACTORS.cols, 0, k=4), "k is 4, and vectors has only 3 rows"),
         (lambda: wals.similar(FACTORS.cols, 0, k=0), "k must be an integer of at least 1"),
         (lambda: wals.similar(FACTORS, 0), r"Pass factors\.cols"),

@@ -96,12 +96,12 @@ def test_orbax_restores_every_bit_also_onto_other_devices(tmp_path):
     factors = wals.init(KEY, MATRIX.shape, 3, sharding=by_rows(AxisType.Auto))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "now", factors)
-        checkpointer.save(tmp_path / "later", factors._replace(version={"wals_format_2": None}))
+        checkpointer.save(tmp_path / "later", factors._replace(version={"wals_format_3": None}))
         checkpointer.wait_until_finished()
         assert_same_bits(checkpointer.restore(tmp_path / "now", factors), factors)
         target = jax.device_put(factors, jax.devices()[0])
         restored = checkpointer.restore(tmp_path / "now", target)
-        with pytest.raises(ValueError, match="wals_format_2"):
+        with pytest.raises(ValueError, match="wals_format_3"):
             checkpointer.restore(tmp_path / "later", factors)
     assert_same_bits(restored, factors)
     assert len(restored.rows.devices()) == 1
@@ -110,11 +110,13 @@ def test_orbax_restores_every_bit_also_onto_other_devices(tmp_path):
 def test_flax_restores_every_bit_and_another_version_is_refused_by_name():
     factors = wals.init(KEY, MATRIX.shape, 3)
     assert_same_bits(flax.serialization.from_bytes(factors, flax.serialization.to_bytes(factors)), factors)
-    later = flax.serialization.to_bytes(factors._replace(version={"wals_format_2": None}))
-    with pytest.raises(ValueError, match="wals_format_2"):
+    later = flax.serialization.to_bytes(factors._replace(version={"wals_format_3": None}))
+    with pytest.raises(ValueError, match="wals_format_3"):
         flax.serialization.from_bytes(factors, later)
     untargeted = wals.Factors(**flax.serialization.msgpack_restore(later))
-    with pytest.raises(ValueError, match="version wals_format_2, and this release reads wals_format_1"):
+    with pytest.raises(
+        ValueError, match="version wals_format_3, and this release reads wals_format_1 and wals_format_2"
+    ):
         jax.jit(wals.update_rows)(untargeted, wals.problem(MATRIX))
 
 

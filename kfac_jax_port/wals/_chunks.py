@@ -93,8 +93,12 @@ def for_each_chunk(
     *,
     join: int = 1,
     slots: int | None = None,
+    scales: tuple[Any, Any] = (None, None),
 ) -> T:
-    """Folds `body` over the rows `ids`, or over all, with `join` stored tiles as one. Bad ids are padding."""
+    """Folds `body` over the rows `ids`, or over all, with `join` stored tiles as one. Bad ids are padding.
+
+    `scales` multiply the entries' weights, by row and by column.
+    """
     num_ids = side.shape[0] if ids is None else len(ids)
     if num_ids == 0:
         return carry
@@ -117,6 +121,10 @@ def for_each_chunk(
             wanted, (columns, values, weights) = plan.read(skip)
             stored = wanted & (columns >= 0)
             vectors = take(cols, jnp.maximum(columns, 0), stored)
+            if scales[0] is not None:
+                weights *= _at(_at(scales[0], plan.ids), plan.slot)[:, None]
+            if scales[1] is not None:
+                weights *= _at(scales[1], jnp.maximum(columns, 0))
             values, weights = (jnp.where(stored, x, 0).astype(vectors.dtype) for x in (values, weights))
             return Tiles(plan.slot, stored, columns, values, weights, vectors)
 

@@ -7,6 +7,8 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
+from ._limits import check_lines
+
 _FEW = 4096  # up to this many entries, sorting them takes less time than making a SciPy matrix
 
 
@@ -40,13 +42,14 @@ def checked_shape(name: str, matrix: Any) -> tuple[int, int]:
     if len(shape) != 2 or 0 in shape:
         remedy = " One row of a sparse array is matrix[[i]]." if len(shape) == 1 else ""
         raise ValueError(f"{name} has shape {shape}; it needs two axes, neither of them empty.{remedy}")
+    check_lines(name, shape)
     if matrix.dtype.kind == "c":
         raise TypeError(f"{name} has dtype {matrix.dtype}; its values must be real.")
     return int(shape[0]), int(shape[1])
 
 
 def to_entries(name: str, matrix: Any) -> Entries:
-    """Repeated entries are added up, and stored zeros are kept."""
+    """Repeats are added up, booleans by "or". Stored zeros are kept, unless they only fill a block."""
     shape = checked_shape(name, matrix)
     rows, cols, values = _coordinates(name, matrix)
     values = values.astype(np.float64)  # before adding, since narrow integers would overflow
@@ -61,6 +64,8 @@ def to_entries(name: str, matrix: Any) -> Entries:
     if np.count_nonzero(cells[1:] <= cells[:-1]):
         entries = _summed(entries, cells)
         cells = entries.cells()
+        if matrix.dtype == bool:
+            np.minimum(entries.values, 1, out=entries.values)
     if len(cells) and not 0 <= int(cells[0]) <= int(cells[-1]) < shape[0] * shape[1]:
         bad = cells.argmin() if cells[0] < 0 else cells.argmax()
         raise ValueError(
@@ -72,7 +77,7 @@ def to_entries(name: str, matrix: Any) -> Entries:
 
 def _summed(entries: Entries, cells: np.ndarray) -> Entries:
     rows, cols, values, shape = entries
-    if len(cells) > _FEW:
+    if len(cells) > max(_FEW, shape[0] // 16):  # SciPy takes memory for each row
         coo = scipy.sparse.csr_array((values, (rows, cols)), shape=shape).tocoo()
         return Entries(coo.row, coo.col, coo.data, shape)
     order = cells.argsort(kind="stable")
@@ -89,7 +94,9 @@ def _coordinates(name: str, matrix: Any) -> tuple[np.ndarray, np.ndarray, np.nda
         zeros, indices, values = np.zeros(size, np.int32), matrix.indices[:size], matrix.data[:size]
         return (zeros, indices, values) if form == "csr" else (indices, zeros, values)
     coo = _from_bcoo(name, matrix) if isinstance(matrix, BCOO) else matrix.tocoo()
-    return coo.row, coo.col, coo.data
+    in_blocks = matrix.blocksize != (1, 1) if form == "bsr" else isinstance(matrix, BCOO) and matrix.n_dense
+    kept = coo.data != 0 if in_blocks else slice(None)
+    return coo.row[kept], coo.col[kept], coo.data[kept]
 
 
 def _from_bcoo(name: str, matrix: BCOO) -> scipy.sparse.coo_array:

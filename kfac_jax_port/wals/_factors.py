@@ -1,4 +1,4 @@
-"""The model: two tables of factors, and the version of their format."""
+"""The model: two tables of factors, and the objective that they were fitted with."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,30 +9,32 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from .. import _placement as placement
+from ._format import Version, record_of
 from ._inputs import count
-
-
-class Version(NamedTuple):
-    """The version is a name in the tree's structure, not a leaf.
-
-    So it is checked under `jit` and by checkpoint libraries, and `jax.tree.map` sees only the two tables.
-    """
-
-    wals_format_1: None = None
+from ._limits import RENUMBER, check_lines, check_memory, checked_rank
+from ._objective import Record, blank_record, read_on_host
 
 
 class Factors(NamedTuple):
-    """The model `rows @ cols.T`: a pytree with these two leaves.
+    """The model `rows @ cols.T`, as a pytree. `_replace` changes a table and keeps the objective.
 
     Attributes:
         rows: `[number of rows, rank]`.
         cols: `[number of columns, rank]`. Either table may end in extra rows of zeros, for sharding.
-        version: the name of the checkpoint format. Leave it at its default.
+        version: the checkpoint format's name, and the record behind `objective`. Leave it at its default.
     """
 
     rows: jax.Array
     cols: jax.Array
     version: Any = Version()
+
+    @property
+    def objective(self) -> dict[str, Any]:
+        """The options of `problem` that the factors were last fitted with; empty if they do not know them."""
+        record = record_of(self.version)
+        objective = record and read_on_host(record, (np.arange(len(self.rows)), np.arange(len(self.cols))))
+        options = objective._asdict() if objective else {}
+        return {name: x if np.ptp(x) else float(np.max(x)) for name, x in options.items()}
 
 
 def init(
@@ -48,17 +50,44 @@ def init(
     With `sharding`, each device makes only its own part of both tables, and rows of zeros fill them up to a
     height that the devices divide. The other rows are the same as on one device.
     """
-    rank = count("rank", rank, 1)
-    sizes = checked_sizes(shape)
+    rank, sizes = checked_rank(rank), checked_sizes(shape)
     if isinstance(key, jax.core.Tracer):
         raise TypeError("key is traced, and init draws on the host. Call it outside jit.")
-    return Factors(*(random_table(key, axis, size, rank, dtype, sharding) for axis, size in enumerate(sizes)))
+    check_tables_fit(sizes, rank, dtype, sharding)
+    rows, cols = (random_table(key, axis, size, rank, dtype, sharding) for axis, size in enumerate(sizes))
+    return unfitted(rows, cols)
+
+
+def unfitted(rows: jax.Array, cols: jax.Array) -> Factors:
+    """These tables, with room for the record of an objective."""
+    return Factors(rows, cols, Version(beside(cols, blank_record((len(rows), len(cols)), cols.dtype))))
+
+
+def beside(table: jax.Array, record: Record) -> Record:
+    """The record on each of the table's devices."""
+    if isinstance(table, jax.core.Tracer):
+        return jax.device_put(record)
+    if isinstance(table.sharding, NamedSharding):
+        return jax.device_put(record, NamedSharding(table.sharding.mesh, jax.P()))
+    return jax.device_put(record, table.sharding if table.committed else None)
 
 
 def checked_sizes(shape: tuple[int, int]) -> tuple[int, ...]:
     if len(shape) != 2:
         raise ValueError(f"shape must be the matrix's (rows, columns); got {shape}.")
-    return tuple(count("each size in shape", size, 1) for size in shape)
+    sizes = tuple(count("each size in shape", size, 1) for size in shape)
+    check_lines("shape", sizes)
+    return sizes
+
+
+def check_tables_fit(sizes: tuple[int, ...], rank: int, dtype: Any, sharding: NamedSharding | None) -> None:
+    """The host draws in float64, a shard at a time."""
+    shards = 1 if sharding is None else placement.row_shards(sharding)
+    check_memory(
+        f"Making factors of rank {rank:,} for {sizes[0]:,} rows and {sizes[1]:,} columns",
+        (8 * max(sizes) + np.dtype(dtype).itemsize * sum(sizes)) * rank // shards + 4 * sum(sizes),
+        f"{RENUMBER} Else lower the rank, or shard the factors.",
+    )
 
 
 def padded_height(height: int, sharding: NamedSharding | None) -> int:
@@ -91,13 +120,7 @@ def tables(factors: Factors, shape: tuple[int | None, int | None]) -> tuple[jax.
             f"factors must be a wals.Factors; got {type(factors).__name__}. "
             "Use wals.Factors(rows, cols), or wals.Factors(**restored) for a checkpoint read as a dict."
         )
-    version = factors.version
-    found = tuple(version) if isinstance(version, dict) else getattr(version, "_fields", (version,))
-    if found != Version._fields:
-        raise ValueError(
-            f"The factors have format version {', '.join(map(str, found))}, and this release reads "
-            f"{Version._fields[0]}. Open them with the release that saved them."
-        )
+    record_of(factors.version)
     rows, cols = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in factors[:2])
     if rows.ndim != 2 or cols.ndim != 2 or rows.shape[1] != cols.shape[1] or rows.shape[1] < 1:
         raise ValueError(

@@ -8,7 +8,18 @@ from jax.sharding import NamedSharding
 
 from .. import _placement as placement
 from .._checks import with_default_promotion
-from ._factors import Factors, checked_sizes, overhangs, padded_height, random_table, tables
+from ._factors import (
+    Factors,
+    beside,
+    check_tables_fit,
+    checked_sizes,
+    overhangs,
+    padded_height,
+    random_table,
+    tables,
+)
+from ._format import holding, record_of
+from ._objective import grown_record
 
 
 @with_default_promotion
@@ -22,8 +33,7 @@ def grow(factors: Factors, shape: tuple[int, int], *, key: jax.Array | None = No
         factors: the model so far.
         shape: the larger matrix's.
         key: without it the new factors are zeros, which change no score. With it they are random, as from
-            `init`. New rows and columns that no chain of entries links to an old one need that, since no
-            sweep moves them from zero. The zeros that fill up a sharded table count as old factors.
+            `init`. The zeros that fill up a sharded table count as old factors.
 
     Examples:
         >>> from kfac_jax_port import wals
@@ -45,13 +55,17 @@ def grow(factors: Factors, shape: tuple[int, int], *, key: jax.Array | None = No
             )
         if size > len(table):
             sharding = table.sharding if isinstance(table.sharding, NamedSharding) else None
+            check_tables_fit(sizes, table.shape[1], table.dtype, sharding)
             fresh = (
                 None if key is None else random_table(key, axis, size, table.shape[1], table.dtype, sharding)
             )
             extend = jax.jit(_extended, static_argnums=0, out_shardings=sharding)
             table = extend(padded_height(size, sharding), table, fresh)
         grown.append(table)
-    return factors._replace(rows=grown[0], cols=grown[1])
+    rows, cols = grown
+    if (record := record_of(factors.version)) is not None:
+        record = beside(cols, grown_record(record, (len(rows), len(cols))))
+    return Factors(rows, cols, holding(factors.version, record))
 
 
 def _extended(height: int, table: jax.Array, fresh: Any) -> jax.Array:

@@ -21,7 +21,7 @@ def non_negative(name: str, value: Any, length: int | None = None) -> Any:
     """A finite float that is not negative or, given `length`, either that or a vector of them."""
     if isinstance(value, (int, float)) and 0 <= value < math.inf:
         return float(value)
-    array = np.asarray(value, np.float64)
+    array = np.array(value, np.float64)
     if array.shape not in ((), (length,)):
         wanted = "a scalar" if length is None else f"a scalar or a vector of length {length}"
         raise ValueError(f"{name} has shape {array.shape}; pass {wanted}.")
@@ -36,19 +36,28 @@ def batch_ids(name: str, ids: Any, size: int) -> jax.Array | None:
     return None if ids is None else jnp.asarray(_checked_ids(name, _as_array(ids), size), jnp.int32)
 
 
-def one_or_more_ids(ids: Any, size: int) -> tuple[Any, bool]:
+def one_or_more_ids(ids: Any, size: int, hint: str = "") -> tuple[Any, bool]:
     """`ids` as a checked vector, and whether it was a scalar."""
     ids = _as_array(ids)
     if ids.ndim > 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise TypeError(
-            f"ids must be a vector of integers, or one integer; got {ids.dtype} of shape {ids.shape}."
+            f"ids must be a vector of integers, or one integer; got {ids.dtype} of shape {ids.shape}.{hint}"
         )
     if isinstance(ids, np.ndarray) and ids.ndim == 0 and not 0 <= ids < size:
         raise ValueError(f"ids is {ids}, which is no row's id; they run from 0 to {size - 1}.")
     return _checked_ids("ids", ids.reshape(-1), size).astype(np.int32), ids.ndim == 0
 
 
-def column_mask(name: str, columns: Any, size: int) -> Any:
+def candidate_mask(allowed: Any, banned: Any, size: int) -> Any:
+    """Which columns are allowed and not banned, or None if there is no filter."""
+    candidates = None if allowed is None else _column_mask("allowed", allowed, size)
+    if banned is None:
+        return candidates
+    others = ~_column_mask("banned", banned, size)
+    return others if candidates is None else candidates & others
+
+
+def _column_mask(name: str, columns: Any, size: int) -> Any:
     """A boolean vector, from one or from ids. So filters of all lengths share compiled code."""
     columns = _as_array(list(columns) if isinstance(columns, Set) else columns)
     if columns.ndim > 1 or (columns.size and columns.dtype.kind not in "biu"):

@@ -7,6 +7,9 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from ._limits import MOST_ENTRIES, RENUMBER, check_memory
+from ._objective import Objective
+
 TILE = 8  # each row's entries are padded to a multiple of this
 _HISTORY = 4096  # a single row or column has one layout's shape up to this many entries
 
@@ -20,13 +23,15 @@ class Side:
     owners: jax.Array  # [tiles], each tile's row; a chunk's worth of empty tiles follows the last row's
     columns: jax.Array  # [tiles, TILE], -1 for padding
     values: jax.Array  # [tiles, TILE]
-    weights: jax.Array  # [tiles, TILE], what a stored entry adds to the unobserved weight
-    ridge: jax.Array  # [rows], each row's λ
-    unobserved_weight: jax.Array
-    mean_weights: jax.Array  # [rows], over all of a row's cells
+    weights: jax.Array  # [tiles, TILE], what an entry adds to the unobserved weight, by the stated options
+    gains: jax.Array  # [rows], the sum of those
+    stated: Objective  # in this side's orientation
+    default_regularization: jax.Array
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    transposed: bool = dataclasses.field(metadata={"static": True})
     chunk_tiles: int = dataclasses.field(metadata={"static": True})
     has_long_rows: bool = dataclasses.field(metadata={"static": True})  # longer than a chunk
+    has_negative_weights: bool = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass
@@ -38,16 +43,17 @@ class HostSide:
     values: np.ndarray
     weights: np.ndarray
     shape: tuple[int, int]
-    unobserved_weight: float
-    regularization: float
-    frequency_exponent: float
+    stated: Objective
+    transposed: bool
+    has_negative_weights: bool
+    default_regularization: float
     chunk_tiles: int
     dtype: Any
     _laid_out: Side | None = None
 
-    def ridge(self, total_weight: Any) -> Any:
-        """The λ of a row whose cells have this weight in all."""
-        return self.regularization * total_weight**self.frequency_exponent
+
+def default_chunk_tiles() -> int:
+    return (2**12 if jax.default_backend() == "cpu" else 2**18) // TILE
 
 
 def on_device(side: Side | HostSide) -> Side:
@@ -66,14 +72,20 @@ def on_device(side: Side | HostSide) -> Side:
 
 def _tiled(side: HostSide) -> Side:
     """The side with NumPy arrays as its leaves."""
-    (height, width), dtype, size = side.shape, side.dtype, len(side.rows)
-    if size > 2**30:
-        raise ValueError(f"matrix has {size} entries, and 32-bit offsets allow 2**30. Sample or split it.")
+    height, dtype, size = side.shape[0], side.dtype, len(side.rows)
+    if size > MOST_ENTRIES:
+        raise ValueError(
+            f"matrix has {size:,} entries, and the limit is {MOST_ENTRIES:,}. Sample or split it."
+        )
+    what = f"Laying out {size:,} entries in {height:,} {'columns' if side.transposed else 'rows'}"
+    check_memory(what, 64 * height + 48 * size, f"{RENUMBER} Else sample or split the matrix.")
     positions = scipy.sparse.csr_array((np.arange(size), (side.rows, side.columns)), side.shape)
     lengths = np.diff(positions.indptr)
     tiles = -(-lengths // TILE)
     offsets: Any = np.concatenate([[0], np.cumsum(tiles)])
-    capacity = _capacity(int(offsets[-1]), side.shape) + side.chunk_tiles
+    capacity = _capacity(int(offsets[-1]), side.shape)
+    chunk_tiles = min(side.chunk_tiles, max(capacity, default_chunk_tiles()))  # more would be all padding
+    capacity += chunk_tiles
     places = np.arange(size) + np.repeat(offsets[:-1] * TILE - positions.indptr[:-1], lengths)
 
     def tiled(entries: np.ndarray, padding: int, dtype: Any) -> Any:
@@ -83,20 +95,22 @@ def _tiled(side: HostSide) -> Side:
 
     owners: Any = np.repeat(np.arange(height + 1, dtype=np.int32), np.diff(offsets, append=capacity))
     weights = tiled(side.weights[positions.data], 0, dtype)
-    totals: Any = side.unobserved_weight * width + np.bincount(owners, np.einsum("tw->t", weights))[:height]
-    unobserved: Any = np.asarray(side.unobserved_weight, dtype)
+    gains: Any = np.bincount(owners, np.einsum("tw->t", weights))[:height]
+    numbers: Any = jax.tree.map(lambda x: np.asarray(x, dtype), (side.stated, side.default_regularization))
     return Side(
         offsets=offsets.astype(np.int32),
         owners=owners,
         columns=tiled(positions.indices, -1, np.int32),
         values=tiled(side.values[positions.data], 0, dtype),
         weights=weights,
-        ridge=side.ridge(totals).astype(dtype),
-        unobserved_weight=unobserved,
-        mean_weights=(totals / width).astype(dtype),
+        gains=gains.astype(dtype),
+        stated=numbers[0],
+        default_regularization=numbers[1],
         shape=side.shape,
-        chunk_tiles=side.chunk_tiles,
-        has_long_rows=bool(tiles.max() > side.chunk_tiles),
+        transposed=side.transposed,
+        chunk_tiles=chunk_tiles,
+        has_long_rows=bool(tiles.max() > chunk_tiles),
+        has_negative_weights=side.has_negative_weights,
     )
 
 

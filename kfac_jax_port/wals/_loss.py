@@ -9,10 +9,13 @@ from .. import _placement as placement
 from .._checks import with_default_promotion
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import Factors, tables
+from ._format import record_of
 from ._inputs import batch_ids
 from ._layout import Side
+from ._objective import Record
 from ._problem import Problem, sides
 from ._solvers import gramian
+from ._terms import check_weights, terms_of
 
 
 class Loss(NamedTuple):
@@ -45,15 +48,21 @@ def loss(factors: Factors, problem: Problem, *, row_ids: Any = None, col_ids: An
         raise ValueError("Got both row_ids and col_ids; a minibatch is of rows or of columns, so pass one.")
     by_row, by_col = sides(problem)
     rows, cols = tables(factors, problem.shape)
+    check_weights(by_row, record := record_of(factors.version))
     if col_ids is None:
-        return _jitted_loss(rows, cols, by_row, by_col.ridge, batch_ids("row_ids", row_ids, problem.shape[0]))
-    return _jitted_loss(cols, rows, by_col, by_row.ridge, batch_ids("col_ids", col_ids, problem.shape[1]))
+        return _jitted_loss(
+            rows, cols, record, by_row, by_col, batch_ids("row_ids", row_ids, problem.shape[0])
+        )
+    return _jitted_loss(cols, rows, record, by_col, by_row, batch_ids("col_ids", col_ids, problem.shape[1]))
 
 
-def _loss(rows: jax.Array, cols: jax.Array, side: Side, col_ridge: jax.Array, ids: jax.Array | None) -> Loss:
+def _loss(
+    rows: jax.Array, cols: jax.Array, record: Record | None, side: Side, other: Side, ids: jax.Array | None
+) -> Loss:
+    unobserved, ridge, _, scales = terms_of(side, record)
     height, width = side.shape
     gram = gramian(cols, width)
-    unobserved = side.unobserved_weight.astype(gram.dtype)
+    unobserved = unobserved.astype(gram.dtype)
 
     def add(state: tuple[jax.Array, jax.Array], chunk: Chunk) -> tuple[jax.Array, jax.Array]:
         batch = chunk.read(rows, chunk.used).astype(gram.dtype)
@@ -66,15 +75,17 @@ def _loss(rows: jax.Array, cols: jax.Array, side: Side, col_ridge: jax.Array, id
 
         error, weight = chunk.fold(add_stored, jnp.zeros(2, gram.dtype))
         error += unobserved * (einsum("nr,rs->ns", batch, gram) * batch).sum()
-        penalty = (side.ridge[chunk.ids][:, None] * batch**2).sum()
+        penalty = (ridge[chunk.ids][:, None] * batch**2).sum()
         # Kahan's summation: a plain sum over thousands of chunks would hide the last sweeps' progress.
         sums, lost = state
         terms = jnp.stack([error, penalty, weight, chunk.used.sum()], dtype=gram.dtype) + lost
         return sums + terms, terms - ((sums + terms) - sums)
 
     zeros = jnp.zeros(4, gram.dtype)
-    (error, penalty, weight, num_rows), _ = for_each_chunk(add, (zeros, zeros), side, cols, ids)
-    col_ridge = jnp.pad(col_ridge.astype(gram.dtype), (0, len(cols) - width))
+    (error, penalty, weight, num_rows), _ = for_each_chunk(
+        add, (zeros, zeros), side, cols, ids, scales=scales
+    )
+    col_ridge = jnp.pad(terms_of(other, record).ridge.astype(gram.dtype), (0, len(cols) - width))
     col_penalty = (col_ridge[:, None] * cols.astype(gram.dtype) ** 2).sum()
     return Loss(
         error=jnp.maximum(error, 0),

@@ -14,8 +14,9 @@ from .._checks import with_default_promotion
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk, take
 from ._entries import checked_shape, to_entries
 from ._factors import Factors, overhangs, tables
-from ._inputs import column_mask, count, one_or_more_ids
+from ._inputs import candidate_mask, count, one_or_more_ids
 from ._layout import Side, on_device
+from ._limits import check_memory
 from ._problem import Problem, stored_sides, unweighted_side
 
 Ranking = tuple[jax.Array, jax.Array]
@@ -42,6 +43,7 @@ def recommend(
     Returns:
         Column ids and scores, both `[len(ids), k]` or `[k]` for one id, best first and the lower id first
         in a tie. Where fewer than `k` columns are left, and for padding, the id is -1 and the score `-inf`.
+        So it is for a zero factor, as that of a row with no entries, which prefers no column to another.
 
     Examples:
         >>> import scipy.sparse
@@ -57,10 +59,8 @@ def recommend(
         raise ValueError(f"k is {k}, and there are only {width} columns; lower it.")
     rows, cols = tables(factors, shape)
     ids, single = (None, False) if ids is None else one_or_more_ids(ids, height)
-    candidates = None if allowed is None else column_mask("allowed", allowed, width)
-    if banned is not None:
-        others = ~column_mask("banned", banned, width)
-        candidates = others if candidates is None else candidates & others
+    check_ranking_fits(height if ids is None else len(ids), k)
+    candidates = candidate_mask(allowed, banned, width)
     only = None
     if isinstance(seen, Problem):
         side = on_device(stored_sides(seen)[0])
@@ -69,6 +69,12 @@ def recommend(
             seen, only, ids = seen[ids[0] : ids[0] + 1], ids, None  # converts one row instead of all
         side = unweighted_side(to_entries("seen", seen))
     return _jitted_recommend(k, single, rows, cols, side, *jax.device_put((ids, only, candidates)))
+
+
+def check_ranking_fits(num_rows: int, k: int) -> None:
+    check_memory(
+        f"The best {k:,} for each of {num_rows:,} rows", 8 * num_rows * k, "Ask for fewer at a time."
+    )
 
 
 def rows_at_once(chunk_tiles: int, num_columns: int) -> int:
@@ -95,11 +101,12 @@ def _recommend(
         return scores.at[tiles.slot[:, None], columns].set(-jnp.inf, mode="drop")
 
     def rank(ranking: Ranking, chunk: Chunk) -> Ranking:
-        scores = einsum("nr,cr->nc", chunk.read(rows, chunk.used), cols)
+        batch = chunk.read(rows, chunk.used)
+        scores = einsum("nr,cr->nc", batch, cols)
         if candidates is not None:
             scores = jnp.where(candidates, scores, -jnp.inf)
         scores, best = lax.top_k(chunk.fold(hide, scores), k)
-        scores = jnp.where(chunk.used[:, None], scores, -jnp.inf)
+        scores = jnp.where((chunk.used & (batch != 0).any(axis=1))[:, None], scores, -jnp.inf)
         # The next chunk overwrites the slots that this one had no room for.
         return (
             lax.dynamic_update_slice_in_dim(ranking[0], best, chunk.position, 0),

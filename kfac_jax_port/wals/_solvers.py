@@ -5,6 +5,7 @@ With `G = VᵀV`, the unobserved weight `w₀` and sums over the row's stored en
 """
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,14 @@ from .._inversion import for_each_matrix, inverse_of
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._layout import TILE, Side
+from ._terms import Terms
 
+Steps = int | Literal["auto"] | None
 Solver = Callable[[Chunk, jax.Array], jax.Array]  # from a chunk and its old factors to the new ones
+# With "auto", conjugate gradients go on while a chunk's objective may yet fall by this share of what it has.
+# At 2, weights with a Zipf tail end 8% above the exact solver; at 0.25, MovieLens takes a third step.
+_LEFT = 0.5
+_SEED = 1e-3  # the most that leaving zero adds to a row's part of the objective, as a share of it
 
 
 def gramian(table: jax.Array, size: int) -> jax.Array:
@@ -26,23 +33,55 @@ def gramian(table: jax.Array, size: int) -> jax.Array:
 
 
 def solve_rows(
-    rows: jax.Array, cols: jax.Array, side: Side, ids: jax.Array | None, cg_steps: int | None
+    rows: jax.Array,
+    cols: jax.Array,
+    side: Side,
+    terms: Terms,
+    ids: jax.Array | None,
+    cg_steps: Steps,
+    seed: bool,
 ) -> jax.Array:
-    """`rows`, with those of `ids` solved for, exactly if `cg_steps` is None."""
+    """`rows`, with those of `ids` solved for, exactly if `cg_steps` is None. For `seed`, see `_seeded`."""
     gram = gramian(cols, side.shape[1])
+    terms = jax.tree.map(lambda x: x.astype(gram.dtype), terms)
     if cg_steps is None:
         # A tile's outer products take rank² numbers; wide tiles keep them to twice its vectors.
-        solve, join = _cholesky(side, gram), max(1, len(gram) // (2 * TILE))
+        solve, join = _cholesky(terms, gram), max(1, len(gram) // (2 * TILE))
     else:
-        solve, join = _conjugate_gradient(side, gram, cg_steps), 1
+        solve, join = _conjugate_gradient(terms, gram, cg_steps), 1
 
     def update(rows: jax.Array, chunk: Chunk) -> jax.Array:
         old = chunk.read(rows, chunk.filled).astype(gram.dtype)  # an empty row's solution is 0
-        new = solve(chunk, old).astype(rows.dtype)
+        new = solve(chunk, old)
+        new = (_seeded(new, chunk, terms, gram) if seed else new).astype(rows.dtype)
         return rows.at[jnp.where(chunk.used, chunk.ids, len(rows))].set(new, mode="drop")
 
     with jax.default_matmul_precision("highest"):  # for the products inside decompositions
-        return for_each_chunk(update, rows, side, cols, ids, join=join)
+        return for_each_chunk(update, rows, side, cols, ids, join=join, scales=terms.scales)
+
+
+def _seeded(new: jax.Array, chunk: Chunk, terms: Terms, gram: jax.Array) -> jax.Array:
+    """Small factors for rows whose columns are all zero: a saddle point, which no sweep would leave."""
+
+    def seeded() -> jax.Array:
+        def per_tile(tiles: Tiles) -> jax.Array:
+            errors = (terms.unobserved_weight + tiles.weights) * tiles.values**2
+            return jnp.stack([errors.sum(1), abs(tiles.vectors).sum((1, 2))], axis=1)
+
+        error, pull = chunk.add(jnp.zeros((len(new), 2), new.dtype), per_tile).T
+        cost = (
+            terms.ridge[chunk.ids] + terms.unobserved_weight * jnp.trace(gram) / len(gram) + jnp.sqrt(error)
+        )
+        size = jnp.sqrt(_SEED * _ratio(error, cost) / len(gram))
+        # A hash of the place, since JAX's generator takes as long to compile as several sweeps.
+        bits = chunk.ids.astype("uint32")[:, None] * len(gram) + jnp.arange(len(gram), dtype="uint32") + 1
+        for _ in range(3):
+            bits = (bits ^ bits >> 15) * jnp.uint32(0x9E3779B9)
+        noise = bits.astype(new.dtype) / 2.0**31 - 1
+        return jnp.where((is_zero & (pull == 0))[:, None], size[:, None] * noise, new)
+
+    is_zero = chunk.filled & (_dot(new, new)[:, 0] == 0)
+    return lax.cond(is_zero.any(), seeded, lambda: new)
 
 
 def _least_ridge(trace: jax.Array) -> jax.Array:
@@ -50,8 +89,8 @@ def _least_ridge(trace: jax.Array) -> jax.Array:
     return jnp.where(trace == 0, 1, 2 * jnp.finfo(trace.dtype).eps * trace)
 
 
-def _cholesky(side: Side, gram: jax.Array) -> Solver:
-    unobserved = side.unobserved_weight.astype(gram.dtype)
+def _cholesky(terms: Terms, gram: jax.Array) -> Solver:
+    unobserved = terms.unobserved_weight
 
     def solve(chunk: Chunk, old: jax.Array) -> jax.Array:
         system = chunk.add(
@@ -62,7 +101,8 @@ def _cholesky(side: Side, gram: jax.Array) -> Solver:
             jnp.zeros_like(old), lambda tiles: tiles.combine((unobserved + tiles.weights) * tiles.values)
         )
         trace = jnp.diagonal(system, axis1=1, axis2=2).sum(axis=1)
-        ridge = jnp.maximum(side.ridge[chunk.ids].astype(gram.dtype), _least_ridge(trace))
+        trace = jnp.maximum(trace, unobserved * jnp.trace(gram))  # negative weights may have cancelled it
+        ridge = jnp.maximum(terms.ridge[chunk.ids], _least_ridge(trace))
         system += ridge[:, None, None] * jnp.eye(len(gram), dtype=gram.dtype)
         return for_each_matrix(_solve_one, system, target)
 
@@ -73,43 +113,65 @@ def _solve_one(system: jax.Array, target: jax.Array) -> jax.Array:
     return jax.scipy.linalg.cho_solve((lax.linalg.cholesky(system, symmetrize_input=False), True), target)
 
 
-def _conjugate_gradient(side: Side, gram: jax.Array, steps: int) -> Solver:
+class _Search(NamedTuple):
+    """The state of conjugate gradients, for each row of a chunk."""
+
+    steps: jax.Array
+    new: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    p_direction: jax.Array  # P · direction
+    size: jax.Array  # the last residual's squared norm under P⁻¹
+    gained: jax.Array  # by how much the objective has fallen
+    slack: jax.Array  # it can fall by at most `slack · size` more: the Gauss-Radau bound
+
+
+def _conjugate_gradient(terms: Terms, gram: jax.Array, steps: int | Literal["auto"]) -> Solver:
     """Preconditioned by the mean of all rows' systems, `P = mean_weight · G + shift · I`."""
-    unobserved = side.unobserved_weight.astype(gram.dtype)
-    mean_weight = side.mean_weights.mean(dtype=gram.dtype)
+    unobserved, mean_weight = terms.unobserved_weight, terms.mean_weights.mean()
+    least, most = (2, 4 * len(gram) + 8) if steps == "auto" else (steps, steps)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     gram_trace = jnp.trace(gram)
     trace = mean_weight * gram_trace
     # The floor bounds P's condition number, as the recurrence for `P · direction` needs a good inverse.
-    shift = jnp.maximum(side.ridge.mean().astype(gram.dtype), _least_ridge(trace) + 1e-3 * trace / len(gram))
+    shift = jnp.maximum(terms.ridge.mean(), _least_ridge(trace) + 1e-3 * trace / len(gram))
     inverse = inverse_of((mean_weight * gram + shift * identity)[None])[0]
     share = _ratio(unobserved, mean_weight)  # w₀ G = share · (P − shift · I)
 
     def solve(chunk: Chunk, old: jax.Array) -> jax.Array:
-        least_ridge = _least_ridge(side.mean_weights[chunk.ids].astype(gram.dtype) * gram_trace)
-        ridge = jnp.maximum(side.ridge[chunk.ids].astype(gram.dtype), least_ridge)[:, None]
+        least_ridge = _least_ridge(jnp.maximum(terms.mean_weights[chunk.ids], unobserved) * gram_trace)
+        ridge = jnp.maximum(terms.ridge[chunk.ids], least_ridge)[:, None]
+        # No eigenvalue of P⁻¹ (w₀ G + λ I) is below this, and entries of positive weight only raise them.
+        floor = jnp.minimum(ridge / shift, (unobserved * gram_trace + ridge) / (trace + shift))
 
         def stored_residual(tiles: Tiles) -> jax.Array:
             targets = (unobserved + tiles.weights) * tiles.values
             return tiles.combine(targets - tiles.weights * tiles.predict(old))
 
-        def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            new, residual, direction, p_direction, last_size = state
-            preconditioned = einsum("nr,rs->ns", residual, inverse)
-            size = _dot(residual, preconditioned)
-            kept = _ratio(size, last_size)
-            direction = preconditioned + kept * direction
-            p_direction = residual + kept * p_direction  # spares a product with G
+        def step(last: _Search) -> _Search:
+            preconditioned = einsum("nr,rs->ns", last.residual, inverse)
+            size = _dot(last.residual, preconditioned)
+            kept = _ratio(size, last.size)
+            direction = preconditioned + kept * last.direction
+            p_direction = last.residual + kept * last.p_direction  # spares a product with G
             product = chunk.add(
                 share * p_direction + (ridge - share * shift) * direction,
                 lambda tiles: tiles.combine(tiles.weights * tiles.predict(direction)),
             )
             length = _ratio(size, _dot(direction, product))
-            return new + length * direction, residual - length * product, direction, p_direction, size
+            new, residual = last.new + length * direction, last.residual - length * product
+            slack = abs(1 / (floor + _ratio(kept, last.slack)) - length)
+            gained = last.gained + length * size
+            return _Search(last.steps + 1, new, residual, direction, p_direction, size, gained, slack)
+
+        def unfinished(search: _Search) -> jax.Array:
+            falls_short = (search.slack * search.size).sum() > _LEFT * search.gained.sum()
+            return (search.steps < least) | ((search.steps < most) & falls_short)
 
         residual = chunk.add(-einsum("nr,rs->ns", old, unobserved * gram) - ridge * old, stored_residual)
         zeros = jnp.zeros_like(old)
-        return lax.fori_loop(0, steps, step, (old, residual, zeros, zeros, zeros[:, :1]))[0]
+        start = _Search(jnp.int32(0), old, residual, zeros, zeros, *[zeros[:, :1]] * 3)
+        return lax.while_loop(unfinished, step, start).new
 
     return solve
 
