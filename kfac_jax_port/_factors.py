@@ -26,6 +26,11 @@ def second_moment(rows: jax.Array, full: bool) -> jax.Array:
     return jnp.einsum("gri,grj->gij", rows, rows, precision=HIGHEST)
 
 
+def outer(vectors: jax.Array) -> jax.Array:
+    """Each vector's product with itself, along the last axis."""
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
 def nonzero_rows(rows: jax.Array) -> jax.Array:
     return abs(rows).sum(-1) != 0  # on a CPU, `any` takes three kernels and much longer
 

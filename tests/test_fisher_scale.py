@@ -252,6 +252,42 @@ def test_a_singular_factor_has_its_pseudo_inverse_in_float32(width, seed, rank):
     assert logdet == -np.inf
 
 
+@jax.jit
+def affine_model(x):
+    params = {"bias": jnp.zeros(1), "kernel": jnp.zeros((x.shape[1], 1))}
+    return kj.fisher(lambda p, x: kj.losses.l2_loss(x @ p["kernel"] + p["bias"]).sum(), params, x)
+
+
+@pytest.mark.parametrize("width", [1, 12])
+@given(
+    seed=st.integers(0, 1000),
+    mean=st.sampled_from([2e3, 3e4, 2e5]),
+    damping=st.sampled_from([0.0, 1e-3, 1.0]),
+)
+def test_features_far_from_zero_keep_their_spread_in_float32(width, seed, mean, damping):
+    generator = np.random.default_rng(seed)
+    means = mean * np.append(1, generator.choice([0, 0, 0.01, -1], width - 1))
+    x = (generator.normal(size=(200, width)) + means).astype("float32")
+    design = np.column_stack([np.ones(200), x.astype(float)])
+    root = np.linalg.qr(
+        np.vstack([design, damping**0.5 * np.eye(width + 1)]), "r"
+    )  # float64 cannot square it
+    gradient = design.T @ generator.normal(size=200)
+    v = {"bias": gradient[:1].astype("float32"), "kernel": gradient[1:, None].astype("float32")}
+    expected = np.linalg.solve(root, np.linalg.solve(root.T, np.append(v["bias"], v["kernel"])))
+    for own in affine_model(x), affine_model(x[:100]).merge(affine_model(x[100:])):
+        assert own.logdet(damping) == pytest.approx(2 * np.log(abs(np.diag(root))).sum(), abs=0.02)
+        solved = np.append(*own.solve(v, damping).values())
+        assert np.linalg.norm(root @ (solved - expected)) < 1e-6 * mean * np.linalg.norm(root @ expected)
+
+
+@pytest.mark.parametrize("constant", [0.1, 2000.3])
+def test_a_constant_feature_beside_a_bias_is_still_singular(constant):
+    x = np.random.default_rng(0).normal(size=(200, 12)).astype("float32") + 2000
+    x[:, 3] = constant
+    assert affine_model(x).logdet() == affine_model(x[:100]).merge(affine_model(x[100:])).logdet() == -np.inf
+
+
 def test_the_evidence_can_be_differentiated_in_the_data_and_the_damping(x64):
     x, v = normal(0, 9, 3) * jnp.array([1.0, 30.0, 1e4]), normal(1, 3)
 

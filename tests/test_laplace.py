@@ -1,6 +1,9 @@
 """The operator's diagonal, samples, priors by layer, scaling and storage, against its dense matrix."""
 
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import chex
 import equinox as eqx
@@ -16,9 +19,11 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import kfac_jax_port as kj
-from kfac_jax_port._curvature import operator as operator_module
-from tests import stored
-from tests.support import gauss_newton, normal, outer_operations, randomized
+from kfac_jax_port._curvature import decomposition
+from kfac_jax_port._curvature.stored import with_newer_arrays
+from kfac_jax_port._trees import parts_and_leaves
+from tests import stored, stored_2
+from tests.support import gauss_newton, normal, randomized
 
 PARAMS, BATCH = stored.small(6), {"ids": stored.BATCHES[0]["ids"] % 5, "labels": stored.BATCHES[0]["labels"]}
 measure = jax.jit(lambda batch: kj.fisher(stored.small_loss, PARAMS, batch, estimator="exact"))
@@ -143,8 +148,8 @@ def test_results_have_the_parameters_tree_with_zeros_and_none_for_what_is_not_tr
 
 
 def test_repeated_solves_decompose_once_at_any_damping(monkeypatch):
-    calls, eigen = [], operator_module.eigen
-    monkeypatch.setattr(operator_module, "eigen", lambda factor: calls.append(1) or eigen(factor))
+    calls, eigen = [], decomposition.eigen
+    monkeypatch.setattr(decomposition, "eigen", lambda *factor: calls.append(1) or eigen(*factor))
     own = measure(BATCH).merge(measure(BATCH))
     own.matvec(PARAMS)
     assert not calls
@@ -152,11 +157,57 @@ def test_repeated_solves_decompose_once_at_any_damping(monkeypatch):
     once = len(calls)
     chex.assert_trees_all_close(own.solve(PARAMS, 1.0), first, rtol=1e-5)
     own.solve(PARAMS, 0.1), own.logdet(0.2), own.sample(jax.random.key(0), 0.3), own.power(PARAMS, 2, 0.4)
-    ready = 2 * own.decomposed()
-    operations = set(outer_operations(jax.make_jaxpr(kj.Fisher.solve)(ready, PARAMS, 0.5).jaxpr))
-    assert (
-        len(calls) == once > 0 and "dot_general" in operations and not {"while", "scan", "eigen"} & operations
+    (2 * own.decomposed()).solve(PARAMS, 0.5)
+    assert len(calls) == once > 0
+
+
+@pytest.fixture
+def decompositions(monkeypatch):
+    """Counts those that run, inside compiled code too."""
+    runs, eigen = [], decomposition.eigen
+
+    def counted(*factor):
+        jax.debug.callback(lambda: runs.append(1))
+        return eigen(*factor)
+
+    def count():
+        jax.effects_barrier()
+        return len(runs)
+
+    monkeypatch.setattr(decomposition, "eigen", counted)
+    return count
+
+
+def test_as_an_argument_of_jit_it_stops_decomposing_and_a_loop_that_merges_never_starts(decompositions):
+    solve, merge = jax.jit(lambda *args: kj.Fisher.solve(*args)), jax.jit(kj.Fisher.merge)
+    for scale in 1, 2:  # the second operator finds the function compiled
+        own = scale * measure(BATCH)
+        matrix = np.float64(own.to_dense())
+        jax.block_until_ready([solve(own, PARAMS, 1.0), solve(own, PARAMS, 1.0)])
+        before = decompositions()
+        for damping in 0.1, 3.0:
+            expected = np.linalg.solve(matrix + damping * np.eye(len(matrix)), flat(PARAMS))
+            np.testing.assert_allclose(flat(solve(own, PARAMS, damping)), expected, atol=1e-3)
+        assert decompositions() == before > 0
+    total = merge(measure(BATCH), measure(BATCH))  # compiling it passes them on more than once
+    before = decompositions()
+    for _ in range(4):
+        total = merge(total, measure(BATCH))
+    assert decompositions() == before
+
+
+def test_a_decomposition_is_not_used_for_other_statistics():
+    first, second = (measure(BATCH | {"ids": BATCH["ids"] // n}) for n in (1, 2))
+    plain, ready = (
+        jax.tree.map(lambda a, b: (a + b) / 2 if a.dtype == "float32" else a, *pair)
+        for pair in [(first, second), (first.decomposed(), second.decomposed())]
     )
+    looped = jax.lax.fori_loop(0, 1, lambda _, x: x.merge(second), first.decomposed())
+    for own in plain, ready, looped:
+        matrix = np.float64(own.to_dense())
+        expected = np.linalg.slogdet(matrix + 0.1 * np.eye(len(matrix)))[1]
+        assert solve_and_logdet(own, PARAMS, 0.1)[1] == pytest.approx(expected, abs=1e-3)
+        assert own.logdet(0.1) == pytest.approx(expected, abs=1e-3)
 
 
 def test_an_operator_that_a_shard_map_closes_over_solves_inside_it():
@@ -190,6 +241,42 @@ def test_a_stored_operator_solves_and_merges_as_before(library, decomposed, tmp_
     other = measure(BATCH | {"ids": BATCH["ids"][::-1]})
     for ours, theirs in ((restored, own), (restored.merge(other), own.merge(other))):
         chex.assert_trees_all_close(ours.solve(PARAMS, 0.1), theirs.solve(PARAMS, 0.1), rtol=1e-5)
+
+
+def test_flax_may_be_imported_after_the_operator_is_made():
+    script = """
+import sys, jax.numpy as jnp, kfac_jax_port as kj
+own = kj.fisher(lambda w, x: kj.losses.l2_loss(x @ w).sum(), jnp.ones(2), jnp.eye(2))
+factors = kj.wals.Factors(jnp.ones((1, 1)), jnp.ones((1, 1)))
+assert "flax" not in sys.modules
+from flax.serialization import from_bytes, to_bytes
+print(from_bytes(own, to_bytes(3 * own)).trace(), from_bytes(factors, to_bytes(factors)).version)
+"""
+    root = Path(__file__).parents[1]
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=300, cwd=root
+    )
+    assert result.stdout == "6.0 wals_format_1\n", result.stderr
+
+
+@pytest.mark.parametrize("library", ["flax", "orbax", "pickle"])
+def test_an_operator_stored_without_means_opens_and_merges_with_a_new_one(library):
+    data, fresh = Path(__file__).parent / "data", stored_2.curvature()
+    like = jax.eval_shape(lambda: fresh)
+    if library == "flax":
+        own = serialization.from_bytes(like, (data / "kfac_format_2_fisher.msgpack").read_bytes())
+    elif library == "pickle":
+        own = pickle.loads((data / "kfac_format_2_fisher.pickle").read_bytes())
+    else:
+        with ocp.StandardCheckpointer() as checkpointer:
+            raw = checkpointer.restore(data / "kfac_format_2_orbax")["fisher"]
+        target = dict(parts_and_leaves(like))  # as `migrate` reads it
+        filled = with_newer_arrays(dict(parts_and_leaves(raw)), target)
+        own = jax.tree.structure(like).unflatten([filled.pop(path) for path in target])
+        assert not filled
+    v = stored_2.small()
+    for ours, theirs in (own, fresh), (own.merge(fresh), fresh.merge(fresh)):
+        chex.assert_trees_all_close(jax.jit(kj.Fisher.solve)(ours, v, 0.1), theirs.solve(v, 0.1), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,20 @@ class LayerMoments(NamedTuple):
         return Moments(*self[:3]).mean_input
 
 
+class Scatter(NamedTuple):
+    """`Σ aᵀa` as `squares + rows · meanᵀ mean`, which keeps a spread that is small beside the mean."""
+
+    squares: jax.Array
+    rows: jax.Array
+    mean: jax.Array
+
+    def merge(self, other: "Scatter") -> "Scatter":
+        rows, gap = self.rows + other.rows, other.mean - self.mean
+        share = factors.ratio(other.rows, rows)
+        between = factors.per_group(self.rows * share, self.squares) * factors.outer(gap)
+        return Scatter(self.squares + other.squares + between, rows, self.mean + share[:, None] * gap)
+
+
 class OutputMoment(NamedTuple):
     output: jax.Array
 
@@ -78,12 +92,35 @@ class Activations(NamedTuple):
         )
         return Moments(inputs, rows, outputs.moment)
 
+    def scatter(self, outputs: Outputs, bias: bool) -> Scatter:
+        """The full input factor of `moments`, for layers that are no lookups."""
+
+        def of(layer: Any, live: jax.Array) -> Scatter:
+            def shifted_moment(inputs: jax.Array, live: jax.Array) -> jax.Array:
+                inputs = jnp.pad(inputs - guess[:, None], [(0, 0), (0, 0), (0, 1)], constant_values=1)
+                return factors.second_moment(jnp.where(live[..., None], inputs, 0), full=True)
+
+            guess = self._mean(linear.input_totals, layer, live)
+            moment = self.total([linear._over_chunks(layer, self.taps, live, shifted_moment)])
+            rows = moment[:, -1, -1]
+            error = factors.ratio(moment[:, -1, :-1], rows[:, None])  # the guess is a long sum, so it has one
+            squares, mean = moment[:, :-1, :-1] - rows[:, None, None] * factors.outer(error), guess + error
+            if bias:
+                squares = jnp.pad(squares, [(0, 0), (0, 1), (0, 1)])
+                mean = jnp.concatenate([mean, jnp.sign(rows)[:, None]], axis=1)
+            return Scatter(*(linear.in_all_groups(layer, x) for x in (squares, rows, mean)))
+
+        return functools.reduce(Scatter.merge, map(of, self.layers, outputs.live))
+
     def deviations(self, totals: Callable[..., jax.Array], outputs: Outputs) -> jax.Array:
         """Of `LayerMoments`. `totals(layer, taps, live, fn)` adds up `fn` of a use's live rows."""
 
         def of(layer: Any, live: jax.Array) -> jax.Array:
-            sums = totals(layer, self.taps, live, lambda x: x), live.sum(1, dtype=self.dtype, keepdims=True)
-            mean = factors.ratio(*placement.sum_across(sums, self.axis_name))[:, None]
+            mean = self._mean(totals, layer, live)[:, None]
             return linear.in_all_groups(layer, totals(layer, self.taps, live, lambda x: jnp.abs(x - mean)))
 
         return self.total(map(of, self.layers, outputs.live))
+
+    def _mean(self, totals: Callable[..., jax.Array], layer: Any, live: jax.Array) -> jax.Array:
+        sums = totals(layer, self.taps, live, lambda x: x), live.sum(1, dtype=self.dtype, keepdims=True)
+        return factors.ratio(*placement.sum_across(sums, self.axis_name))

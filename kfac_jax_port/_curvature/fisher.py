@@ -1,7 +1,7 @@
 """`fisher`: measuring one batch's curvature for the operator."""
 
+import dataclasses
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port._checks import check_whole, with_default_promotion
+from kfac_jax_port._curvature import centring
 from kfac_jax_port._curvature.estimators import example_count
 from kfac_jax_port._curvature.measure import measure
-from kfac_jax_port._curvature.operator import Fisher, register_with
+from kfac_jax_port._curvature.operator import Fisher
 from kfac_jax_port._curvature.plan import Plan, make_plan
 from kfac_jax_port._curvature.requests import check_estimator, read_requests
 from kfac_jax_port._rows import densified, is_row_sparse
@@ -80,12 +81,10 @@ def fisher(
     requests = read_requests(blocks, params)
     leaves, structure = jax.tree.flatten(params)
     like = Split((), tuple(enumerate(map(_shape_or_kind, leaves))), structure)
-    if serialization := sys.modules.get("flax.serialization"):  # importing Flax would slow those without it
-        register_with(serialization)
     wide = too_wide(batch)
 
     @jax.jit
-    def build(arguments: Split, seed: jax.Array) -> Fisher:
+    def build(arguments: Split, seed: jax.Array) -> Split:
         params, batch = arguments.join()
         program = trace(loss_fn, params, batch, has_aux)
         check_unread(program, batch, wide)
@@ -97,10 +96,16 @@ def fisher(
             grads = sparse_value_and_grad(loss_fn, has_aux)(params, batch)[1]
             return {name: densified(g) for name, g in named(grads, is_row_sparse).items()}
 
-        statistics = {rule.name: rule.from_gradient(gradient) for rule in plan.rules}
-        found = measure(plan, seed, true_scale=True).statistics
-        statistics |= {b.name: s.for_fisher(found[b.name]) for s in plan.measured for b in s.blocks}
+        statistics, means = {rule.name: rule.from_gradient(gradient) for rule in plan.rules}, {}
+        observers = dataclasses.replace(plan, rules=list(map(centring.observer, plan.rules)))
+        found = measure(observers, seed, true_scale=True).statistics
+        for name, stack in [(b.name, s) for s in plan.measured for b in s.blocks]:
+            if centring.is_centred(stack):
+                statistics[name], means[name] = centring.moments_and_mean(*found[name])
+            else:
+                statistics[name] = stack.for_fisher(found[name])
         how = jnp.asarray(reduction(program).is_mean), jnp.asarray(False)
-        return Fisher(statistics, example_count(program), *how, tuple(plan.rules), like)
+        return Split.of((statistics, means, example_count(program), how, tuple(plan.rules)))
 
-    return build(Split.of((params, batch)), seed)
+    statistics, means, examples, how, rules = build(Split.of((params, batch)), seed).join()
+    return Fisher(statistics, means, examples, how[0], how[1], rules, like)

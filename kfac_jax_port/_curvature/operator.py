@@ -9,23 +9,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._blocks import Block
+from kfac_jax_port._blocks.moments import Scatter
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
-from kfac_jax_port._curvature import spectrum
+from kfac_jax_port._curvature import centring, decomposition, spectrum
 from kfac_jax_port._curvature.blockwise import apply_blocks
+from kfac_jax_port._curvature.decomposition import Spectra
 from kfac_jax_port._curvature.spectrum import Damping, Eigen
-from kfac_jax_port._eigen import eigen
+from kfac_jax_port._curvature.stored import NEWER_FIELDS
 from kfac_jax_port._rows import is_row_sparse
 from kfac_jax_port._rules.base import Rule
+from kfac_jax_port._serialization import with_flax
 from kfac_jax_port._trees import Leaves, PyTree, Split, by_prefix, is_array, named, replace, shapes_of
 
-_STATIC = {"static": True}
 _LARGEST_DENSE = 1 << 15  # parameters
+_ARRAYS = ("_statistics", "_means", "_examples", "_is_mean", "_is_stated", "_spectra")
+_solved_as_arguments: set[tuple[Rule, ...]] = set()  # the kinds of operator that a trace has had to decompose
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fisher:
     """The block-diagonal Fisher matrix `F` that `fisher` returns. It is a pytree, and `c * F` scales it.
@@ -36,15 +40,17 @@ class Fisher:
     pseudo-inverse's.
 
     The first method that takes a damping decomposes the factors, and later calls use that, at any damping.
+    So does a jitted function that is given the operator again and again.
     """
 
     _statistics: Leaves  # by block, in its rule's type
+    _means: Leaves  # by block, the mean input that its statistics are centred on, if they are
     _examples: jax.Array
     _is_mean: jax.Array  # not static, so that `merge` may change it in a scan
     _is_stated: jax.Array  # whether a call of `merge` said so
-    _rules: tuple[Rule, ...] = dataclasses.field(metadata=_STATIC)
-    _like: Split = dataclasses.field(metadata=_STATIC)  # the parameters, with a shape in place of each array
-    _spectra: Leaves = dataclasses.field(default_factory=dict)  # by block, after `decomposed`
+    _rules: tuple[Rule, ...]
+    _like: Split  # the parameters, with a shape in place of each array
+    _spectra: Spectra | None = None  # None if they are known to be blank
 
     __array_ufunc__ = None  # makes NumPy defer to __rmul__
 
@@ -97,11 +103,8 @@ class Fisher:
 
     @with_default_promotion
     def decomposed(self) -> "Fisher":
-        """The same operator, with its factors' decompositions among its arrays.
-
-        An operator that is an argument of a jitted function cannot keep them between calls, so pass this.
-        """
-        return dataclasses.replace(self, _spectra=self._decompositions())
+        """The same operator, decomposed now and not at its first use. A checkpoint of it keeps that work."""
+        return dataclasses.replace(self, _spectra=self._kept if self._is_known else self._current_spectra())
 
     @with_default_promotion
     def trace(self) -> jax.Array:
@@ -158,7 +161,11 @@ class Fisher:
             return jnp.where(is_average, ours + share * (theirs - ours), ours + theirs)
 
         statistics = jax.tree.map_with_path(combine, self._statistics, other._statistics)
-        return Fisher(statistics, examples, is_mean, is_stated, self._rules, self._like)
+        means = {}
+        for name in self._means:
+            both = (centring.scatter_of(x._statistics[name], x._means[name]) for x in (self, other))
+            statistics[name], means[name] = centring.moments_and_mean(_merged(*both), statistics[name].output)
+        return Fisher(statistics, means, examples, is_mean, is_stated, self._rules, self._like)
 
     @with_default_promotion
     def __mul__(self, scale: Any) -> "Fisher":
@@ -173,13 +180,27 @@ class Fisher:
         statistics = jax.tree.map_with_path(
             lambda p, x: scaled(x) if _has_the_scale(p) else x, self._statistics
         )
-        spectra = {name: (a, g._replace(values=scaled(g.values))) for name, (a, g) in self._spectra.items()}
+        if (spectra := self._spectra) is not None:
+            sides = {
+                name: (a, g and g._replace(values=scaled(g.values))) for name, (a, g) in spectra.sides.items()
+            }
+            spectra = Spectra(decomposition.checksum(statistics) * self._has_spectra(), sides)
         return dataclasses.replace(self, _statistics=statistics, _spectra=spectra)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "Fisher":
         return self * (1 / divisor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_means" not in state:  # see `stored`
+            names = [rule.name for rule in state["_rules"] if centring.is_centred(rule)]
+            means = {name: jnp.zeros_like(state["_statistics"][name].input[:, 0]) for name in names}
+            state = state | {"_means": means, "_spectra": None}
+        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
 
     @functools.cached_property
     def _blocks(self) -> tuple[Block, ...]:
@@ -200,20 +221,77 @@ class Fisher:
         return replace(self._like.join(), leaves | rest)
 
     def _factors(self) -> Leaves:
-        return _factors_of(self._rules, self._statistics)
+        return _factors_of(self._rules, self._statistics, self._means)
 
-    def _decompositions(self) -> Leaves:
-        if self._spectra:
-            return self._spectra
-        return self._kept if _is_known(self._statistics) else self._decompose()  # a kept tracer would leak
+    @property
+    def _is_known(self) -> bool:
+        """Only then may it keep what it computes: a kept tracer would leak."""
+        return _is_known((self._statistics, self._means, self._spectra))
 
-    def _decompose(self) -> Leaves:
-        return {name: tuple(Eigen(*eigen(x)) for x in sides) for name, sides in self._factors().items()}
+    def _has_spectra(self) -> Any:
+        return (
+            self._spectra is not None and decomposition.checksum(self._statistics) == self._spectra.checksum
+        )
+
+    def _current_spectra(self) -> Spectra:
+        decompose = functools.partial(decomposition.decompose, self._rules, self._statistics, self._means)
+        spectra: Any = self._spectra
+        if _is_known(current := self._has_spectra()):
+            return spectra if current else decompose()
+        _solved_as_arguments.add(self._rules)
+        return Spectra(
+            decomposition.checksum(self._statistics),
+            jax.lax.cond(current, lambda: spectra.sides, lambda: decompose().sides),
+        )
+
+    def _with_diagonals(self, spectra: Spectra) -> Leaves:
+        return {
+            name: tuple(
+                side or Eigen(factor, None) for side, factor in zip(spectra.sides[name], both, strict=True)
+            )
+            for name, both in decomposition.centred_factors(self._rules, self._statistics).items()
+        }
 
     @functools.cached_property
-    def _kept(self) -> Leaves:
+    def _kept(self) -> Spectra:
         with jax.core.eval_context():  # now, also for a jitted function that closes over the operator
-            return self._decompose()
+            return self._current_spectra()
+
+    @functools.cached_property
+    def _kept_sides(self) -> Leaves:
+        with jax.core.eval_context():
+            return self._with_diagonals(self._kept)
+
+    @functools.cached_property
+    def _blank(self) -> Spectra:
+        with jax.core.eval_context():
+            return decomposition.blank(self._rules, self._statistics)
+
+    def _arrays(self) -> list[Any]:
+        """Its children as a pytree. A jitted function cannot leave a decomposition with its argument.
+
+        So an operator brings one along, from the second time that it is passed on, if its kind is ever solved
+        that way. The partial results of a loop that merges are passed once, and take no decomposition.
+        """
+        spectra, is_reused = self._spectra, vars(self).get("_was_passed")
+        vars(self)["_was_passed"] = True
+        if is_reused and self._rules in _solved_as_arguments and self._is_usable:
+            spectra = self._kept
+        elif spectra is None:
+            spectra = self._blank if self._is_known else decomposition.blank(self._rules, self._statistics)
+        return [*(getattr(self, name) for name in _ARRAYS[:-1]), spectra]
+
+    @property
+    def _is_usable(self) -> bool:
+        """A pytree may hold anything: tracers, shapes, a stack of operators, or what `jax.tree.map` made."""
+        arrays = jax.tree.leaves((self._statistics, self._means))
+        return (
+            self._is_known
+            and all(isinstance(x, jax.Array | np.ndarray) for x in (*arrays, self._examples))
+            and not any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays)
+            and all(x.ndim and x.dtype in (np.float32, np.float64) for x in arrays)
+            and not self._examples.ndim
+        )
 
     def _damped(self, damping: PyTree) -> Leaves:
         """By block: its damping, and the decompositions of its two factors."""
@@ -224,7 +302,10 @@ class Fisher:
                     f"`damping` holds an array of shape {value.shape}. Give a number for each parameter."
                 )
             check_range("damping", value, 0)
-        damped, spectra = {}, self._decompositions()
+        damped, spectra = (
+            {},
+            self._kept_sides if self._is_known else self._with_diagonals(self._current_spectra()),
+        )
         for block in self._blocks:
             kernel, bias = values[block.name], values[block.names[-1]]
             alike = bias is kernel or (_is_known((kernel, bias)) and bias == kernel)
@@ -241,9 +322,25 @@ class Fisher:
         return replace(v, results, is_row_sparse)
 
 
+jax.tree_util.register_pytree_with_keys(
+    Fisher,
+    lambda x: (
+        list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), x._arrays(), strict=True)),
+        (x._rules, x._like),
+    ),
+    lambda static, arrays: Fisher(
+        **dict(zip(_ARRAYS, arrays, strict=True)), _rules=static[0], _like=static[1]
+    ),
+)
+_merged = jax.jit(Scatter.merge)
+
+
 @jax.jit(static_argnums=0)
-def _factors_of(rules: tuple[Rule, ...], statistics: Leaves) -> Leaves:
-    return {rule.name: rule.factors(statistics[rule.name]) for rule in rules}
+def _factors_of(rules: tuple[Rule, ...], statistics: Leaves, means: Leaves) -> Leaves:
+    found = decomposition.centred_factors(rules, statistics)
+    return found | {
+        name: (found[name][0] + factors.outer(mean), found[name][1]) for name, mean in means.items()
+    }
 
 
 @jax.jit
@@ -260,16 +357,20 @@ def _has_the_scale(path: Any) -> bool:
     return path[-1].name not in ("input", "rows")
 
 
-@functools.cache
-def register_with(serialization: ModuleType) -> None:
-    """Teaches `flax.serialization` an operator's arrays. Unlike Orbax, it does not go by the pytree."""
-    fields = [field.name for field in dataclasses.fields(Fisher) if not field.metadata]
-
+def _register(serialization: ModuleType) -> None:
     def arrays(operator: Fisher) -> Leaves:
-        return {name: getattr(operator, name) for name in fields}
+        return dict(zip(_ARRAYS, operator._arrays(), strict=True))
+
+    def restore(like: Fisher, state: Leaves) -> Fisher:
+        target = arrays(like)
+        if "_means" not in state:  # see `stored`
+            zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), {x: target[x] for x in NEWER_FIELDS})
+            state = state | serialization.to_state_dict(zeros)
+        return dataclasses.replace(like, **serialization.from_state_dict(target, state))
 
     serialization.register_serialization_state(
-        Fisher,
-        lambda operator: serialization.to_state_dict(arrays(operator)),
-        lambda like, state: dataclasses.replace(like, **serialization.from_state_dict(arrays(like), state)),
+        Fisher, lambda x: serialization.to_state_dict(arrays(x)), restore
     )
+
+
+with_flax(_register)
