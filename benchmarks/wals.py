@@ -97,10 +97,10 @@ def serving_tasks(factors: wals.Factors, train: Any) -> dict[str, tuple[Task, Ta
         return model
 
     def fold_in(_: int, history: Any) -> np.ndarray:
-        return np.asarray(wals.project_rows(factors, wals.problem(history, **OPTIONS)))
+        return np.asarray(wals.project_rows(factors, wals.problem(history)))
 
     def fold_in_and_recommend(_: int, history: Any) -> Any:
-        newcomer = wals.problem(history, **OPTIONS)
+        newcomer = wals.problem(history)
         return wals.recommend(factors._replace(rows=wals.project_rows(factors, newcomer)), newcomer, 0, k=k)
 
     # Without alpha it copies no matrix, and on one thread it wakes no other. The work is otherwise the same.
