@@ -302,10 +302,8 @@ class Fisher:
                     f"`damping` holds an array of shape {value.shape}. Give a number for each parameter."
                 )
             check_range("damping", value, 0)
-        damped, spectra = (
-            {},
-            self._kept_sides if self._is_known else self._with_diagonals(self._current_spectra()),
-        )
+        damped = {}
+        spectra = self._kept_sides if self._is_known else self._with_diagonals(self._current_spectra())
         for block in self._blocks:
             kernel, bias = values[block.name], values[block.names[-1]]
             alike = bias is kernel or (_is_known((kernel, bias)) and bias == kernel)
