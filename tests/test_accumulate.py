@@ -276,3 +276,24 @@ def test_a_wrong_order_of_wrappers_is_refused():
         kj.accumulate(inner, 2).init(table)
     with pytest.raises(ValueError, match=r"accumulate\(lazy\(tx\), every\)"):
         kj.lazy(inner).update(kj.RowSparse([1], table[:1], 5), kj.lazy(inner).init(table), table)
+
+
+def test_a_table_with_a_layout_grows_between_steps():
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    old, new = (kj.RowLayout(n, jax.NamedSharding(mesh, jax.P("x")), "modulo", shards=4) for n in (23, 30))
+
+    def start(layout):
+        def loss(p, ids):
+            return kj.losses.l2_loss(p["items"]["table"][layout.locate(ids)] - 1).mean()
+
+        tx, params = kj.accumulate(kj.kfac(0.03, loss, ids[0]), 2), {"items": {}}
+        params["items"]["table"] = layout.shard(normal(0, layout.num_rows, 2))
+        return make_step(tx, loss, sparse=True), (params, tx.init(params))
+
+    ids, layouts = list(np.random.default_rng(0).integers(0, 23, (4, 5))), {"items/table": (old, new)}
+    (step, begun), (grown_step, like) = start(old), start(new)
+    grown = run(ids[2:], grown_step, kj.migrate(run(ids[:2], step, begun), like, layouts=layouts))[0]
+    expected = old.unshard(run(ids, step, begun)[0]["items"]["table"])
+    np.testing.assert_allclose(new.unshard(grown["items"]["table"])[:23], expected, atol=1e-6)
+    with pytest.raises(ValueError, match="Finish that step"):
+        kj.migrate(run(ids[:1], step, begun), like, layouts=layouts)

@@ -20,16 +20,23 @@ from kfac_jax_port._trees import Leaves, PyTree, is_placeholder, is_trainable, n
 class Touched(NamedTuple):
     """The rows of a sum that row-sparse gradients have added to, so that no step searches for them."""
 
-    stack: jax.Array  # their ids, in its first `height` entries
-    height: jax.Array
-    is_stacked: jax.Array  # by row
+    stack: Any  # their ids, in its first `height` entries
+    height: Any
+    is_stacked: Any  # by row
+
+    @classmethod
+    def joined(cls, each: dict[str, "Touched"]) -> "Touched":
+        return cls._make({name: own[field] for name, own in each.items()} for field in range(3))
+
+    def split(self) -> dict[str, "Touched"]:
+        return {name: Touched._make(field[name] for field in self) for name in self.stack}
 
 
 class AccumulateState(NamedTuple):
-    microbatches: jax.Array  # that are in the sums
+    summed_microbatches: jax.Array
     dropped: jax.Array  # in the whole run, for NaN or inf
     sums: Leaves  # by parameter
-    touched: dict[str, Touched]
+    touched: Touched  # each field by parameter, so that `migrate` finds the paths
     inner_state: optax.OptState
 
     @property
@@ -86,7 +93,7 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
             return AccumulateState._make([0, 0, 0, 0, inner_state])
         own = {name: leaf for name, leaf in named(params).items() if is_trainable(leaf)}
         sums = {name: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for name, x in own.items()}
-        touched = {name: _untouched(own[name]) for name in own if sums[name].ndim}
+        touched = Touched.joined({name: _untouched(own[name]) for name in own if sums[name].ndim})
         counters = (jnp.zeros((), jnp.int32) for _ in range(2))
         return AccumulateState._make(
             [*placement.replicate_unplaced([*counters, sums, touched], own), inner_state]
@@ -113,7 +120,7 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
         state = added._replace(
             inner_state=_tallied(functools.partial(run, updates), state.inner_state, usable)
         )
-        return _step_if(state.microbatches >= every, step, state)
+        return _step_if(state.summed_microbatches >= every, step, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -142,7 +149,7 @@ def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
 def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.Array]:
     """The state with these gradients in its sums, if they are finite; and whether they are."""
     finite = (jnp.isfinite(g.rows if is_row_sparse(g) else g).all() for g in grads.values())
-    usable, sums, touched = functools.reduce(operator.and_, finite, jnp.bool(True)), {}, dict(state.touched)
+    usable, sums, touched = functools.reduce(operator.and_, finite, jnp.bool(True)), {}, state.touched.split()
     for name, gradient in grads.items():
         if is_row_sparse(gradient):
             ids = placement.replicate(jnp.where(usable, gradient.ids, gradient.num_rows))
@@ -150,7 +157,8 @@ def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.
             touched[name] = _pushed(touched[name], ids)
         else:
             sums[name] = state.sums[name] + jnp.where(usable, gradient, 0).astype(state.sums[name].dtype)
-    return AccumulateState(state.microbatches + usable, state.dropped + ~usable, sums, touched, None), usable
+    counts = state.summed_microbatches + usable, state.dropped + ~usable
+    return AccumulateState(*counts, sums, Touched.joined(touched), None), usable
 
 
 def _pushed(touched: Touched, ids: jax.Array) -> Touched:
@@ -173,20 +181,26 @@ def _emptied(
 
     A table's has `room` for so many rows. Any more stay in the sum, and so go into the next step.
     """
-    means, sums, touched = {}, {}, dict(state.touched)
+    means, sums, touched = {}, {}, state.touched.split()
     for name, total in state.sums.items():
         if is_row_sparse(like[name]):
             stack, height, is_stacked = touched[name]
             places = height - 1 - jnp.arange(min(dict(room)[name], len(total)), dtype=jnp.int32)
             ids = jnp.where(places >= 0, take_rows(stack, places), -1)
             rows, sums[name] = taken_out(total, ids)
-            means[name] = RowSparse(ids, (rows / state.microbatches).astype(like[name].dtype), len(total))
+            means[name] = RowSparse(
+                ids, (rows / state.summed_microbatches).astype(like[name].dtype), len(total)
+            )
             is_stacked = write_rows(is_stacked, ids, jnp.zeros_like(ids), add=False)
             touched[name] = Touched(stack, jnp.maximum(height - len(ids), 0), is_stacked)
         else:
-            means[name] = (total / state.microbatches).astype(like[name].dtype)
+            means[name] = (total / state.summed_microbatches).astype(like[name].dtype)
             sums[name] = jnp.zeros_like(total)
-    return means, state._replace(microbatches=jnp.zeros_like(state.microbatches), sums=sums, touched=touched)
+    return means, state._replace(
+        summed_microbatches=jnp.zeros_like(state.summed_microbatches),
+        sums=sums,
+        touched=Touched.joined(touched),
+    )
 
 
 def _tallied(run: Callable[[Any], tuple[PyTree, Any]], state: Any, usable: jax.Array) -> optax.OptState:

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._curvature.stored import with_newer_arrays
 from kfac_jax_port._optimizer import pickles
+from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, FORMAT_3, Flat, Path, Reader, below
 from kfac_jax_port._optimizer.format_1 import from_format_1
 from kfac_jax_port._optimizer.format_2 import from_format_2
@@ -44,6 +46,9 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         1
     """
     source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
+    source = with_newer_arrays(source, target)
+    if layouts is not None:
+        _check_between_steps(source)
     values: Flat = {}
     growth = Growth(layouts)
     for root in [path[:-1] for path in target if path[-1:] == FORMAT_3]:  # each K-FAC state
@@ -57,6 +62,16 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     growth.check_layouts_used()
     leaves = [_placed(values[path], leaf, name_of(path)) for path, leaf in target.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _check_between_steps(source: Flat) -> None:
+    """`accumulate` lists the rows that it has summed by their places, which a layout would move."""
+    for path, count in source.items():
+        if path[-1:] == AccumulateState._fields[:1] and np.any(count):
+            raise ValueError(
+                f"`stored` holds {count} microbatches of an unfinished step of `accumulate`, whose rows "
+                "`layouts` cannot move. Finish that step first."
+            )
 
 
 def _check_format(source: Flat, root: Path) -> None:

@@ -64,6 +64,7 @@ class Growth:
         changed = [axis for axis, (m, n) in enumerate(zip(before, after, strict=False)) if m != n]
         if len(before) != len(after) or len(changed) > 1:
             return None
+        path = tuple("/".join(path).split("/"))  # a key may be a whole path
         key = next((path[start:] for start in range(len(path)) if path[start:] in self._pairs), ())
         if pair := self._pairs.get(key):
             old, new = pair

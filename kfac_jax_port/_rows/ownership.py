@@ -35,7 +35,7 @@ def is_opaque(node: Any) -> bool:
     Given the extra argument `row_check`, its transformation should return the updates and the state as they
     came. `lazy` can then check the stages around it, and need not trace it twice.
     """
-    return getattr(type(node), "indexes_rows_itself", False)
+    return hasattr(type(node), "indexes_rows_itself")
 
 
 def with_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
