@@ -1,5 +1,6 @@
 """`embedding_bag`: its input forms and combiners."""
 
+import functools
 import math
 from numbers import Integral
 from typing import Any
@@ -57,7 +58,8 @@ def embedding_bag(
         padding_id: An id to leave out. Negative ids always are, so −1 is not the last row as in PyTorch.
         max_norm: Rows that are longer are scaled to this length as they are read. The table stays.
         offsets: Where each bag starts in flat `ids`, ascending from 0. The last bag runs to the end.
-            Fill `ids` up to a fixed size with padding, so that batches do not recompile.
+            Fill `ids` up to a fixed size with padding, so that batches do not recompile. Offsets that
+            do not ascend are an error. If they are traced, the bags that they confuse are NaN.
 
     Returns:
         One pooled row for each bag, in the table's dtype.
@@ -83,10 +85,10 @@ def embedding_bag(
             raise ValueError(
                 "A BCOO matrix holds its own weights and bags. Leave out `weights` and `offsets`."
             )
-        ids, weights, bags, shape = _from_matrix(ids, num_rows)
+        ids, weights, bags, shape, faults = _from_matrix(ids, num_rows)
         weights = weights != 0 if combiner == "max" else weights
     else:
-        ids, weights, bags, shape = _from_arrays(ids, weights, offsets)
+        ids, weights, bags, shape, faults = _from_arrays(ids, weights, offsets)
     num_bags = math.prod(shape)
     if ids.size == 0 or num_bags == 0:
         nothing = jnp.zeros((num_bags, 0, *table.shape[1:]), table.dtype)  # the tracer reads it as a lookup
@@ -104,6 +106,8 @@ def embedding_bag(
     pooling = Pooling(num_bags, combiner == "max", None if max_norm is None else float(max_norm))
     matrix = table if table.ndim == 2 else table.reshape(num_rows, width)
     pooled = pool(matrix, jnp.where(present, ids, num_rows), weights, *bags, pooling=pooling)
+    if faults is not None:  # such a bag may have no ids to carry the NaN
+        pooled += jnp.where(faults, jnp.nan, 0).astype(pooled.dtype)[:, None]
     return pooled.reshape(*shape, *table.shape[1:]).astype(table.dtype)
 
 
@@ -114,11 +118,11 @@ def call_layer(layer: Any, table: jax.Array, ids: Any, weights: Any, offsets: An
     return pooled if layer.dtype is None else pooled.astype(layer.dtype)
 
 
-_Entries = tuple[jax.Array, jax.Array, tuple[jax.Array, ...], tuple[int, ...]]
+_Entries = tuple[jax.Array, jax.Array, tuple[jax.Array, ...], tuple[int, ...], jax.Array | None]
 
 
 def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
-    """Ids, weights, the bag of each if they are ragged, and the shape of the bags."""
+    """Ids, weights, the bag of each if they are ragged, the shape of the bags, and which are faulty."""
     ids = integers("ids", ids)
     weights = jnp.ones_like(ids, jnp.float32) if weights is None else jnp.asarray(weights)
     if weights.shape != ids.shape:
@@ -131,26 +135,36 @@ def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
                 "`ids` is a scalar, but its last axis must be the bag. Use `ids[None]` or `table[ids]`."
             )
         flat = (math.prod(ids.shape[:-1]), ids.shape[-1])
-        return ids.reshape(flat), weights.reshape(flat), (), ids.shape[:-1]
+        return ids.reshape(flat), weights.reshape(flat), (), ids.shape[:-1], None
     starts = integers("offsets", offsets)
     if ids.ndim != 1 or starts.ndim != 1:
         raise ValueError(
             f"`ids` has shape {ids.shape} and `offsets` {starts.shape}. With offsets, both must be flat."
         )
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(offsets)):
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(offsets))
+    if not is_traced:
         known = np.asarray(offsets).astype(np.int64)
         if known[:1].any() or (np.diff(known, append=len(ids)) < 0).any():
             raise ValueError(
                 f"`offsets` is {known}, so some ids would be in no bag or in the wrong one. They must ascend "
                 f"from 0 to at most the {len(ids)} ids."
             )
-    starts = jnp.where(starts < 0, 0, widen(starts, len(ids)))
+    bags, faults, in_fault = placement.auto_sharded(functools.partial(_bags_of, size=len(ids)), starts)
+    if not is_traced:
+        return ids, weights, (bags,), starts.shape, None
+    return ids, jnp.where(in_fault, jnp.nan, weights), (bags,), starts.shape, faults
 
-    def bags_of(starts: jax.Array) -> jax.Array:
-        opened = jnp.cumsum(jax.ops.segment_sum(jnp.ones_like(starts), starts, len(ids)), dtype=jnp.int32)
-        return jnp.where(opened > 0, opened - 1, len(starts))
 
-    return ids, weights, (placement.auto_sharded(bags_of, starts),), starts.shape
+def _bags_of(offsets: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each id's bag; the bags whose start or end is out of range or of order; and the ids in those."""
+    starts, index = jnp.where(offsets < 0, 0, widen(offsets, size)), jnp.arange(len(offsets))
+    counts = jax.ops.segment_sum(jnp.ones_like(starts), starts, size + 1)
+    opened = jnp.cumsum(counts, dtype=jnp.int32)
+    bags = jnp.where(opened[:-1] > 0, opened[:-1] - 1, len(starts))
+    stays = ((opened - counts)[starts] <= index) & (index < opened[starts])  # where sorting would put it
+    sound = stays & (widen(offsets, size + 1) == jnp.where(index > 0, starts, 0))
+    faults = ~(sound & (jnp.roll(sound, -1) | (index == len(starts) - 1)))
+    return bags, faults, jnp.append(faults, False)[bags]
 
 
 def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
@@ -167,7 +181,7 @@ def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
         coordinate = widen(matrix.indices[:, axis], size)
         bags, inside = bags * size + coordinate, inside & (coordinate < size)
     weights = jnp.broadcast_to(matrix.data, bags.shape)
-    return matrix.indices[:, -1], weights, (jnp.where(inside, bags, math.prod(shape)),), shape
+    return matrix.indices[:, -1], weights, (jnp.where(inside, bags, math.prod(shape)),), shape, None
 
 
 def _divided(weights: jax.Array, bags: tuple[jax.Array, ...], num_bags: int, root: bool) -> jax.Array:

@@ -126,6 +126,30 @@ def test_ragged_input_longer_than_a_chunk_with_empty_bags():
     np.testing.assert_allclose(kj.embedding_bag(table, ids, offsets=offsets), expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("combiner", ["sum", "max"])
+def test_traced_offsets_that_do_not_ascend_give_nan_bags_and_a_skipped_step(combiner):
+    table, nan = jnp.arange(1.0, 6.0)[:, None], np.nan
+
+    def pooled(table, offsets):
+        return kj.embedding_bag(table, jnp.arange(5), offsets=offsets, combiner=combiner)[:, 0]
+
+    for offsets, expected in [
+        ([0, 1, 1, 4], [1, 0, 9 if combiner == "sum" else 4, 5]),
+        ([0, 1, 4, 2], [1, nan, nan, nan]),
+        ([0, 1, 5, 9], [1, 14 if combiner == "sum" else 5, nan, nan]),
+        ([1, 2, 3, 4], [nan, 3, 4, 5]),
+        ([0, -1, 3, 4], [nan, nan, 4, 5]),
+    ]:
+        np.testing.assert_array_equal(jax.jit(pooled)(table, jnp.array(offsets)), expected)
+
+    def loss_fn(table, offsets):
+        return kj.losses.l2_loss(pooled(table, offsets)).sum()
+
+    bad = jnp.array([0, 3, 2, 4])
+    after, state, _ = train(kj.kfac(0.1, loss_fn, bad), loss_fn, table, [bad], sparse=True)
+    assert kj.diagnostics(state)["skipped_steps"] == 1 and (after == table).all()
+
+
 @pytest.mark.parametrize("form", ["padded", "offsets"])
 @pytest.mark.parametrize("axes", [(None, 0), (0, None), (0, 0)])
 def test_vmap_over_ids_tables_or_both(form, axes):

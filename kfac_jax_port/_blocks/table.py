@@ -24,7 +24,7 @@ def output_sums(layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool) -> 
 def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
     """What each entry adds to its id's count. Repeats within a bag add up before they are squared."""
     weights = jnp.where(entries.ids < layer.folding.shape[1], entries.weights, 0)
-    if layer.kind == "bag":
+    if not (layer.is_padded and len(weights) == layer.num_rows):
         slots = first_occurrence(placement.replicate(entries.ids), placement.replicate(entries.rows))
         weights = jax.ops.segment_sum(weights, slots, len(slots))
     return weights * weights
@@ -32,11 +32,12 @@ def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
 
 def count_shares(layer: Lookup, entries: Entries) -> jax.Array:
     """Terms with the same sum for each id as `squared_weights`, by a cheaper way for short bags."""
-    if not layer.bag_length or layer.bag_length > _SHORT_BAG:
+    length = len(entries.ids) // max(layer.num_rows, 1)
+    if not (layer.is_padded and 1 < length <= _SHORT_BAG):
         return squared_weights(layer, entries)
-    ids, weights = (part.reshape(-1, layer.bag_length) for part in (entries.ids, entries.weights))
+    ids, weights = (part.reshape(-1, length) for part in (entries.ids, entries.weights))
     # Spelled out, the sum is one pass. As a reduction, a CPU would store all pairs first.
-    columns = zip(*(jnp.split(part, layer.bag_length, axis=1) for part in (ids, weights)), strict=True)
+    columns = zip(*(jnp.split(part, length, axis=1) for part in (ids, weights)), strict=True)
     totals = sum(jnp.where(ids == column, weight, 0) for column, weight in columns)
     return jnp.where(ids < layer.folding.shape[1], weights * totals, 0).ravel()
 

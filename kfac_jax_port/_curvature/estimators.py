@@ -19,7 +19,7 @@ from kfac_jax_port._tracing import Program, Value
 from kfac_jax_port._tracing.evaluate import evaluate, probed_function
 from kfac_jax_port._tracing.linear import widened
 from kfac_jax_port._tracing.objective import reduction
-from kfac_jax_port._tracing.terms import example_losses, hidden_divisor
+from kfac_jax_port._tracing.terms import correction, example_losses
 from kfac_jax_port._trees import PyTree
 
 _EXHAUSTIVE = 256  # up to this many predictions, "exact" gives each a pass of its own
@@ -62,9 +62,9 @@ def _loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence
     return [widened(cotangent) for cotangent in cotangents[: len(probed)]], taps
 
 
-def example_weights(program: Program) -> list[jax.Array]:
-    """For each marked loss, the weight of each of its terms: from a mean, a mask or anything else."""
-    return list(map(abs, _loss_cotangents(program, [step.outputs[0] for step in program.marks], ())[0]))
+def loss_weights(program: Program, losses: Sequence[Value]) -> list[jax.Array]:
+    """The weight of each term of the examples' `losses`: from a mean, a mask or anything else."""
+    return _loss_cotangents(program, losses, ())[0]
 
 
 def as_if_a_mean(
@@ -143,17 +143,17 @@ class Estimator:
     def _seeds(self, outputs: list[jax.Array], scales: list[jax.Array]) -> _Seeds:
         program, marks = self.program, self.program.marks
         residuals = functools.cache(lambda: _loss_cotangents(program, [x.inputs[1] for x in marks], ())[0])
+        signed = loss_weights(program, self._losses)
+        weights = list(map(abs, signed))
         if self.name == "untagged":  # the signs matter, as in `logsumexp(z).mean() - z[label].mean()`
-            weights, noise = _loss_cotangents(program, self._losses, ())[0], []
-            pairs = zip(weights, map(hidden_divisor, self._losses), strict=True)
-            roots = [jnp.sign(weight) * factors.root(abs(weight) * divisor) for weight, divisor in pairs]
+            pairs, noise = zip(signed, self._losses, strict=True), []
+            roots = [jnp.sign(w) * factors.root(abs(w) * correction(program, loss)) for w, loss in pairs]
             along = functools.partial(map, operator.mul, roots)
         elif self.name == "empirical":
-            weights = example_weights(program)
             noise = noise_levels(program, weights, [None] * len(marks), residuals)
             along = functools.partial(map, operator.mul, list(map(factors.root, weights)))
         else:
-            weights = [w * abs(widened(s)) for w, s in zip(example_weights(program), scales, strict=True)]
+            weights = [w * abs(widened(s)) for w, s in zip(weights, scales, strict=True)]
             roots, noise = (
                 list(map(factors.root, weights)),
                 noise_levels(program, weights, outputs, residuals),

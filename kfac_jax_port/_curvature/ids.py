@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._blocks import table
-from kfac_jax_port._curvature.estimators import example_weights
+from kfac_jax_port._curvature.estimators import loss_weights
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._rules.context import BatchIds
 from kfac_jax_port._tracing import Lookup, Taps
 from kfac_jax_port._tracing.evaluate import evaluate, zeros
-from kfac_jax_port._tracing.objective import masked_examples
+from kfac_jax_port._tracing.masks import Masks, is_masked
+from kfac_jax_port._tracing.terms import example_losses
 from kfac_jax_port._trees import concatenated
 
 
@@ -29,23 +30,26 @@ def batch_ids(plan: Plan) -> dict[str, BatchIds]:
 def live_ids(plan: Plan, outputs: dict[str, Any] | None) -> dict[str, jax.Array]:
     """Which of `batch_ids` have any weight in the loss, for the rules that count lookups.
 
-    `outputs` is what a backward pass found. Without one, only whole examples that the loss masks are seen.
+    `outputs` is what a backward pass found. Without one, only the losses' own masks are seen.
     """
     tables = [block.name for stack in plan.measured if stack.counts_lookups for block in stack.blocks]
     rows = outputs and {name: outputs[name].live for name in tables}
-    examples = masked_examples(plan.program) if outputs is None else None
-    tagged = {rule.name for rule in plan.rules if rule.block.estimator != "untagged"}
+    is_tagged = {rule.name: rule.block.estimator != "untagged" for rule in plan.rules}
+    masks, weights = {}, {}
+    for kind in {is_tagged[name] for name in tables} if outputs is None else ():
+        losses = [step.outputs[0] for step in plan.program.marks] if kind else example_losses(plan.program)
+        if is_masked(plan.program, losses):
+            masks[kind], weights[kind] = Masks(plan.program, losses), loss_weights(plan.program, losses)
 
-    def of(layer: Lookup, index: int, taps: Taps, rows: Any, weights: list[jax.Array]) -> jax.Array:
+    def of(layer: Lookup, index: int, taps: Taps, rows: Any, weights: dict[bool, Any]) -> jax.Array:
         if rows:
             live = rows[layer.name][index]
-            return table.live_entries(layer, layer.entries(taps), live) if layer.kind == "bag" else live
-        if layer.num_examples == examples and layer.name in tagged and "batch" in layer.output.origins:
-            totals = sum(weight.reshape(examples, -1).sum(1) for weight in weights)
-            return jnp.take(totals, layer.entries(taps).examples, mode="clip") > 0
-        return jnp.ones(len(layer.entries(taps).ids) if layer.kind == "bag" else layer.num_rows, bool)
+        elif (kind := is_tagged[layer.name]) in masks:
+            live = masks[kind].live_rows(layer, weights[kind])
+        else:
+            return jnp.ones(len(layer.entries(taps).ids) if layer.kind == "bag" else layer.num_rows, bool)
+        return table.live_entries(layer, layer.entries(taps), live) if layer.kind == "bag" else live
 
-    weights = example_weights(plan.program) if examples else []
     return _for_each_entry(plan, tables, of, jnp.zeros(0, bool), rows, weights)
 
 

@@ -15,10 +15,13 @@ from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.requests import Request
 from kfac_jax_port._rows import pick
 from kfac_jax_port._rules.base import MeasuredRule, Rule
-from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, upstream
+from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, Value, upstream
+from kfac_jax_port._tracing.bags import with_bags
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import loss_terms, model_values
+from kfac_jax_port._tracing.program import users
+from kfac_jax_port._tracing.terms import example_losses, penalizes_rows
 from kfac_jax_port._trees import working_dtype
 
 WIDEST_FULL = 1024  # a wider factor is diagonal by default; a bias's row is not counted
@@ -89,11 +92,21 @@ def make_plan(
     tagged, in_model = upstream(step.inputs[1] for step in marks), model_values(program)
     uses, estimator = find_uses(program), "sampled" if estimator == "auto" else estimator
     usages = {}
+
+    @functools.cache
+    def readers(is_tagged: bool) -> dict[Value, list[Value]]:
+        losses = () if is_tagged else example_losses(program)
+        return users(tagged if is_tagged else upstream(x for x in losses if not penalizes_rows(x)))
+
     for name in program.params:
         if names is None or name in names:
             reached = [use for use in uses[name] if use.output in tagged]
             own = estimator if reached or program.params[name] in tagged else "untagged"
-            usages[name] = _usage(reached or [use for use in uses[name] if use.output in in_model], own)
+            found = reached or [use for use in uses[name] if use.output in in_model]
+            if any(isinstance(use, Lookup) for use in found):
+                by_example = requests.get(name, Request()).kind in ("diagonal", "full")
+                found = with_bags(found, readers(bool(reached)), exact=by_example)
+            usages[name] = _usage(found, own)
             if not usages[name].layers and set(map(type, uses[name])) == {Lookup}:
                 usages[name] = _Usage("table", [], own, "no gradient reaches its lookups")
 
@@ -126,7 +139,7 @@ def _usage(uses: list[Use], estimator: str) -> _Usage:
     for use in uses:
         if isinstance(use, Opaque):
             return unknown(use.reason)
-        layers.append(use.pooled if isinstance(use, Lookup) and use.pooled else use)
+        layers.append(use)
     if not layers:
         return unknown("no layer applies it to the data")
     kinds = {"table" if isinstance(layer, Lookup) else layer.kind for layer in layers}

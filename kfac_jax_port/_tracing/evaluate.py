@@ -10,11 +10,9 @@ from jax.interpreters import ad
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.program import Body, Program, Step, Value, upstream
+from kfac_jax_port._tracing.program import GATHERS, Body, Program, Step, Value, upstream
 
 Values = dict[Value, Any]
-_GATHERS = ("gather", "dynamic_slice")
-LOOKUPS = (*_GATHERS, pool_p.name)
 
 
 def zeros(value: Value, skip: int = 0) -> jax.Array:
@@ -189,7 +187,7 @@ def _as_array(result: Any, value: Value) -> Any:
 
 def _only_looked_up(value: Value) -> bool:
     steps = value.consumers
-    return value not in value.body.outputs and all(s.name in _GATHERS and s.inputs[0] is value for s in steps)
+    return value not in value.body.outputs and all(s.name in GATHERS and s.inputs[0] is value for s in steps)
 
 
 def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
@@ -198,7 +196,7 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
     def bind(*args: Any) -> Any:
         return primitive.bind(*args, **primitive.get_bind_params(step.params))
 
-    if step.name in _GATHERS:
+    if step.name in GATHERS:
         dtype = step.outputs[0].aval.dtype
         if step.name == "gather" and placement.on_host(operands[0]):
             rows = _gather_on_host(step, *operands)

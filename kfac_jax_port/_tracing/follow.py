@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from kfac_jax_port._tracing import experts, linear, lookups
 from kfac_jax_port._tracing.convolution import convolution
-from kfac_jax_port._tracing.evaluate import LOOKUPS
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.program import Body, Program, Step, Value, upstream
-from kfac_jax_port._tracing.rearrange import UNCHANGED, constant_after, rearranged
+from kfac_jax_port._tracing.primitives import UNCHANGED
+from kfac_jax_port._tracing.program import LOOKUPS, Body, Program, Step, Value, upstream
+from kfac_jax_port._tracing.rearrange import constant_after, rearranged
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
 from kfac_jax_port._tracing.views import Run, View, moving
 
@@ -37,12 +37,26 @@ def find_uses(program: Program) -> dict[str, list[Use]]:
     tables = [name for name, found in uses.items() if _is_sliced_table(program.params[name], found)]
     if tables:
         uses = _Follower(program, tables).uses
+    for name, found in uses.items():
+        uses[name] = _as_biases(found) or found
     for output in program.empty_lookups:  # which table it was of is lost, so any that fits and is unused
         for name, (_, *row) in ((n, value.shape) for n, value in program.params.items() if value.shape):
             fits = list(output.shape[len(output.shape) - len(row) :]) == row
             if fits and all(isinstance(use, Opaque) for use in uses[name]):
                 uses[name].append(lookups.empty(name, program.params[name].shape, output))
     return uses
+
+
+def _as_biases(uses: list[Use]) -> list[Use] | None:
+    """A matrix whose rows are all added, but each by itself, is a stack of biases and no position table."""
+    positions = [use for use in uses if isinstance(use, Lookup) and use.as_bias]
+    biases = [use.as_bias for use in positions if use.as_bias]
+    rows = {row for bias in biases for row in bias.arrangement.group_index.tolist()}
+    if not biases or len(rows) < biases[0].folding.shape[0]:
+        return None
+    if any(not isinstance(use, Opaque) for use in uses if use not in positions):
+        return None
+    return [*biases, *(use for use in uses if use not in positions)]
 
 
 def _is_sliced_table(parameter: Value, uses: list[Use]) -> bool:
@@ -85,8 +99,8 @@ class _Follower:
         frozen = view.gain == 0
         if isinstance(use, str):
             use = Opaque(view.name, output, use)
-        for lookup in filter(None, (use, use.pooled) if isinstance(use, Lookup) else ()):
-            lookup.gain = abs(view.gain * constant_after(lookup.output))
+        elif isinstance(use, Lookup):
+            use.gain = abs(view.gain * constant_after(use.output))
         # A frozen lookup is kept so that its table has an empty gradient rather than a dense one.
         if (isinstance(use, Lookup) and use.kind != "position") or (use.output in self.useful and not frozen):
             self.uses[view.name].append(use)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from kfac_jax_port._rows import take_rows, widen
 from kfac_jax_port._tracing.arrangement import Arrangement
-from kfac_jax_port._tracing.linear import over_loops, widened
+from kfac_jax_port._tracing.linear import elementwise, over_loops, widened
 from kfac_jax_port._tracing.program import Step, Value
-from kfac_jax_port._tracing.uses import Entries, Lookup, Taps
+from kfac_jax_port._tracing.uses import Entries, Features, Lookup, Taps
 from kfac_jax_port._tracing.views import Axis, Folding, Run, View, moving, repeats, size_of
 
 
@@ -62,6 +62,12 @@ class _Table:
             axes[place], starts[place] = tuple(moving(self.view.axes[index])), self.view.starts[index]
         return Arrangement(tuple(axes), tuple(starts), tuple((Run(n),) for n in self.output.body.loops))
 
+    def features(self, places: Sequence[int]) -> Features | None:
+        shape = tuple(self.output.shape[place] for place in places)
+        axes = tuple(tuple(moving(self.view.axes[index])) for index in self.along)
+        starts = tuple(self.view.starts[index] for index in self.along)
+        return Features(tuple(places), shape, axes, starts, self.view.gain) if self.view.gain else None
+
     def gradients(self, after: Arrangement) -> Callable[[Taps, jax.Array], jax.Array]:
         return lambda _, cotangent: after(widened(cotangent))[0] * self.view.gain
 
@@ -70,14 +76,14 @@ def _coordinate(shape: Sequence[int], axis: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
-def _examples_of(rows: jax.Array, count: int, examples: int) -> jax.Array:
+def examples_of(rows: jax.Array, count: int, examples: int) -> jax.Array:
     """Each row's example, where `count` rows are shared out evenly. An empty batch has none of either."""
     return rows // max(count // max(examples, 1), 1)
 
 
 def _one_hot(ids: jax.Array, examples: int) -> Entries:
     rows = jnp.arange(ids.size, dtype=jnp.int32)
-    return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, _examples_of(rows, ids.size, examples))
+    return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, examples_of(rows, ids.size, examples))
 
 
 class _Window(NamedTuple):
@@ -143,70 +149,9 @@ def gather(step: Step, view: View) -> Lookup | str:
 
     operands, gradients = (output.body.ran, *step.inputs[1:]), table.gradients(after)
     counts = (math.prod(entry_shape) * math.prod(output.body.loops), after.examples)
-    lookup = Lookup(
-        view.name, output, "lookup", table.folding, operands, entries, gradients, *counts, gradients
-    )
-    if view.shape == shape and places == list(range(len(output.shape) - len(places), len(output.shape))):
-        lookup.pooled = _pooled_by_hand(lookup, table, len(output.shape) - len(places))
-    return lookup
-
-
-def _pooled_by_hand(lookup: Lookup, table: _Table, rank: int) -> Lookup | None:
-    """The bag that `lookup` is, if its rows are only weighted and summed. They have `rank` id axes."""
-    value, width = lookup.output, len(lookup.output.shape) - rank
-    kept = list(range(rank))  # the id axes that are not summed yet
-    weights: list[tuple[Value, str, tuple[int, ...]]] = []
-    while len(value.consumers) == 1 and value not in value.body.outputs:
-        (step,) = value.consumers
-        if not (step.outputs and step.outputs[0].is_float):
-            break
-        name = step.label
-        others = [other for other in step.inputs if other is not value]
-        if step.name == "reduce_sum" and all(axis < len(kept) for axis in step.params["axes"]):
-            kept = [axis for place, axis in enumerate(kept) if place not in step.params["axes"]]
-        elif (
-            (name, step.inputs.index(value)) in (("mul", 0), ("mul", 1), ("div", 0), ("_where", 1))
-            and step.outputs[0].shape == value.shape
-            and not any("params" in other.origins for other in others)
-            and math.prod(others[0].shape[max(len(others[0].shape) - width, 0) :]) == 1
-        ):
-            weights.append((others[0], name, tuple(axis for axis in range(rank) if axis not in kept)))
-        elif step.name != "convert_element_type":
-            break
-        value = step.outputs[0]
-    if len(kept) == rank:
-        return None
-    shape, loops = lookup.output.shape[:rank], value.body.loops
-    after = table.arrangement(value.shape, range(len(kept), len(value.shape)))
-    bags = (*(size if axis in kept else 1 for axis, size in enumerate(shape)), *loops)
-    count, gradients = math.prod(bags), table.gradients(after)
-
-    def weigh(ran: jax.Array, *arrays: jax.Array) -> jax.Array:
-        total = jnp.full(shape, ran, jnp.float32)
-        for array, (_, name, summed) in zip(arrays, weights, strict=True):
-            array = jnp.expand_dims(array, range(rank - len(summed) + width - array.ndim))
-            array = jnp.expand_dims(array.reshape(array.shape[: array.ndim - width]), summed)
-            total = total / array if name == "div" else total * array
-        return total
-
-    def entries(taps: Taps) -> Entries:
-        arrays = (taps[value.body.ran], *(taps[other] for other, _, _ in weights))
-        total = over_loops(weigh, value, -1)(*arrays)
-        rows = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32).reshape(bags), total.shape).ravel()
-        return Entries(
-            lookup.entries(taps).ids, total.ravel(), rows, _examples_of(rows, count, after.examples)
-        )
-
-    def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
-        found = entries(taps)
-        return gradients(taps, cotangent)[found.rows] * found.weights[:, None]
-
-    operands = (*lookup.operands, *(other for other, _, _ in weights))
-    length = math.prod(shape[len(kept) :]) if kept == list(range(len(kept))) and not loops else None
-    pooled = dataclasses.replace(lookup, output=value, kind="bag", operands=operands, entries=entries)
-    pooled.gradients, pooled.entry_gradients = gradients, entry_gradients
-    pooled.num_rows, pooled.num_examples, pooled.bag_length = count, after.examples, length
-    return pooled
+    readers = (operands, entries, gradients, lambda array: after(array)[0])
+    features = table.features(places)
+    return Lookup(view.name, output, "lookup", table.folding, *readers, *counts, gradients, features=features)
 
 
 def bag(step: Step, view: View) -> Lookup | str:
@@ -250,11 +195,13 @@ def bag(step: Step, view: View) -> Lookup | str:
         (output.body.ran, *step.inputs[1:]),
         entries,
         table.gradients(after),
+        lambda array: after(array)[0],
         pooling.num_bags * iterations,
         pooling.num_bags,
         entry_gradients,
         (source,) if reads_table else (),
-        bag_length=None if bags or output.body.loops else ids.shape[1],
+        is_padded=not (bags or output.body.loops),
+        features=None if reads_table else table.features([1]),
     )
 
 
@@ -265,10 +212,13 @@ def empty(name: str, shape: Sequence[int], output: Value) -> Lookup:
     def entries(_: Taps) -> Entries:
         return _one_hot(jnp.zeros(0, jnp.int32), 0)
 
-    def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
-        return widened(cotangent).reshape(0, folding.shape[2])
+    def by_rows(array: jax.Array) -> jax.Array:
+        return array.reshape(0, folding.shape[2])
 
-    return Lookup(name, output, "lookup", folding, (), entries, gradients, 0, 0, gradients)
+    def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
+        return by_rows(widened(cotangent))
+
+    return Lookup(name, output, "lookup", folding, (), entries, gradients, by_rows, 0, 0, gradients)
 
 
 def position(view: View, output: Value, width: int) -> Lookup | None:
@@ -284,14 +234,21 @@ def position(view: View, output: Value, width: int) -> Lookup | None:
     folding = Folding.of((), index, (run for run in runs if run.stride < width))
     count = size_of(run for axis in (*view.axes, *view.loops) for run in axis if not run.stride)
 
+    def by_rows(array: jax.Array) -> jax.Array:
+        return jax.lax.collapse(after(array).swapaxes(0, 1), 0, 2)
+
     def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
-        return jax.lax.collapse(after(widened(cotangent)).swapaxes(0, 1), 0, 2) * view.gain
+        return by_rows(widened(cotangent)) * view.gain
 
     def entries(taps: Taps) -> Entries:
         ids = jnp.where(taps[output.body.ran].any(), jnp.tile(groups, count), folding.shape[1])
         return _one_hot(ids, after.examples)
 
+    readers = ((output.body.ran,), entries, gradients, by_rows)
     counts = (count * len(groups), after.examples)
-    return Lookup(
-        view.name, output, "position", folding, (output.body.ran,), entries, gradients, *counts, gradients
-    )
+    lookup = Lookup(view.name, output, "position", folding, *readers, *counts, gradients)
+    if len(groups) == 1:
+        axes = tuple(tuple(run if run not in index else Run(1) for run in axis) for axis in view.axes)
+        fixed = (*view.fixed, *(run for run in moving(*view.axes) if run in index))
+        lookup.as_bias = elementwise(dataclasses.replace(view, axes=axes, fixed=fixed), output)
+    return lookup

@@ -5,8 +5,9 @@ import math
 import operator
 from typing import NamedTuple
 
+from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import Program, Value, upstream
-from kfac_jax_port._tracing.rearrange import UNCHANGED, static_scalar
+from kfac_jax_port._tracing.rearrange import static_scalar
 
 _SCALAR_ARITHMETIC = ("add", "add_any", "sub", "mul", "div", "neg", "psum", "psum_invariant", *UNCHANGED)
 
@@ -94,23 +95,3 @@ def _sums_examples(value: Value, batches: set[int]) -> bool:
     if step is None or step.name != "reduce_sum":
         return False
     return 0 in step.params["axes"] and step.inputs[0].shape[0] in batches
-
-
-def masked_examples(program: Program) -> int | None:
-    """The number of examples, if the batch weighs their losses and the weights need no forward pass."""
-    pending = [step.outputs[0] for step in program.marks]
-    if len({value.shape[:1] for value in pending}) != 1 or any(v.body.parent or not v.shape for v in pending):
-        return None
-    examples, useful, masked = pending[0].shape[0], upstream([program.loss]), False
-    while pending:
-        value = pending.pop()
-        for step in (step for step in value.consumers if not useful.isdisjoint(step.outputs)):
-            others = frozenset().union(*(other.origins for other in step.inputs if other is not value))
-            if step.label in ("mul", "div", "select_n", "_where", "dot_general"):
-                if "params" in others:
-                    return None
-                masked |= "batch" in others
-            elif step.name not in (*_SCALAR_ARITHMETIC, "reduce_sum", "reshape"):
-                return None
-            pending += step.outputs
-    return examples if masked else None

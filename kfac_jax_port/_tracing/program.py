@@ -1,6 +1,7 @@
 """A loss function as a graph of values and steps, with the calls that matter opened up."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,9 +11,14 @@ from jax.extend import core
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._tracing.marks import mark_p
+from kfac_jax_port._tracing.pool import pool_p
+from kfac_jax_port._tracing.primitives import LINEAR
 from kfac_jax_port._trees import PyTree, Split, is_array, is_trainable, named, replace
 
 _CALLS = ("jit", "closed_call", "core_call")
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+GATHERS = ("gather", "dynamic_slice")
+LOOKUPS = (*GATHERS, pool_p.name)
 _REMAT = ("remat2", "checkpoint", "remat")
 
 
@@ -25,10 +31,16 @@ class Value:
     consumers: list["Step"] = dataclasses.field(default_factory=list)
     sources: list["Value"] = dataclasses.field(default_factory=list)  # where a cotangent goes next
     origins: frozenset[str] = frozenset()  # of "params", "batch" and "arrays" (those closed over)
+    holds_rows: bool = False  # only linear steps lie between it and a lookup
 
     @property
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
+
+    @property
+    def tap_shape(self) -> tuple[int, ...]:
+        """With a leading axis for each scan around it."""
+        return (*self.body.loops, *self.shape)
 
     @property
     def is_float(self) -> bool:
@@ -76,10 +88,22 @@ class Step:
         """Every value that its inputs may reach."""
         return [*self.outputs, *(value for value in self.inputs if value.is_mutable)]
 
+    @functools.cached_property
+    def callee(self) -> "Body | None":
+        """What a call that stays whole computes. It is there to be read, and is never run."""
+        if self.name not in (*_CALLS, *_CUSTOM) or any(value.is_mutable for value in self.inputs):
+            return None
+        body = Body(self.outputs[0].body, self.outputs[0].body.loops)
+        _fill(body, _called(self.eqn), [value.origins for value in self.inputs])
+        for inner, outer in zip(body.inputs, self.inputs, strict=True):
+            inner.sources.append(outer)
+        return body
+
 
 class Body:
     def __init__(self, parent: "Body | None", loops: tuple[int, ...]) -> None:
         self.parent = parent
+        self.step: Step | None = None  # the scan, cond or remat that it belongs to
         self.loops = loops  # the lengths of the scans around it, outermost first
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
@@ -134,6 +158,27 @@ def upstream(values: Iterable[Value]) -> set[Value]:
             if source not in found:
                 found.add(source)
                 pending.append(source)
+    return found
+
+
+def users(values: Iterable[Value]) -> dict[Value, list[Value]]:
+    """For each of `values` and their sources, those among them that are made from it."""
+    found: dict[Value, list[Value]] = {}
+    for value in values:
+        found.setdefault(value, [])
+        for source in dict.fromkeys(value.sources):
+            found.setdefault(source, []).append(value)
+    return found
+
+
+def downstream(program: Program, values: Iterable[Value]) -> set[Value]:
+    """`values`, and all that lies between them and the loss."""
+    found, after = set(values), users(upstream([program.loss]))
+    pending = list(found)
+    while pending:
+        new = [user for user in after.get(pending.pop(), ()) if user not in found]
+        found.update(new)
+        pending += new
     return found
 
 
@@ -210,10 +255,16 @@ def _constant(value: Any, aval: Any, body: Body) -> Value:
     return Value(aval, body, value, origins=frozenset({"arrays"} if getattr(aval, "shape", ()) else ()))
 
 
-def _fill(body: Body, closed: Any, origins: Sequence[frozenset[str]]) -> None:
+def _fill(body: Body, closed: Any, origins: Sequence[frozenset[str]], outer: Sequence[Value] = ()) -> None:
     variables = getattr(closed, "jaxpr", closed).invars
     body.inputs = [Value(v.aval, body, origins=o) for v, o in zip(variables, origins, strict=True)]
+    for inner, operand in zip(body.inputs, outer, strict=False):
+        inner.holds_rows = operand.holds_rows
     body.outputs = _inline(body, closed, body.inputs)
+
+
+def _called(eqn: Any) -> Any:
+    return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr") or next(core.jaxprs_in_params(eqn.params))
 
 
 def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -228,8 +279,7 @@ def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
         if eqn.primitive.name in _CALLS and _worth_opening(eqn, operands):
-            (callee,) = core.jaxprs_in_params(eqn.params)
-            results = _inline(body, eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr", callee), operands)
+            results = _inline(body, _called(eqn), operands)
         else:
             results = _add_step(body, eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
@@ -237,10 +287,14 @@ def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _worth_opening(eqn: Any, operands: Sequence[Value]) -> bool:
-    """A call stays whole, which traces faster, unless it may hold a layer or a part of the loss."""
-    takes_weights = any("params" in v.origins and "batch" not in v.origins for v in operands)
+    """A call stays whole, which traces faster, unless it may hold a layer, a bag or a part of the loss."""
+    takes_weights = any(_is_weights(v) or v.holds_rows for v in operands)
     gives_scalar = any(getattr(v.aval, "shape", None) == () for v in eqn.outvars)
     return takes_weights or gives_scalar or any(own.primitive is mark_p for own in equations(eqn))
+
+
+def _is_weights(value: Value) -> bool:
+    return "params" in value.origins and "batch" not in value.origins
 
 
 def equations(eqn: Any) -> Iterator[Any]:
@@ -256,8 +310,11 @@ def _add_step(body: Body, eqn: Any, inputs: list[Value]) -> list[Value]:
     origins = frozenset().union(*(x.origins for x in inputs if not (joins and _is_empty_lookup(x))))
     step = Step(eqn, inputs, [], [])
     step.outputs = [Value(var.aval, body, producer=step) for var in eqn.outvars]
+    looks_up = step.name in LOOKUPS and _is_weights(inputs[0])
+    holds_rows = looks_up or (step.name in LINEAR and any(value.holds_rows for value in inputs))
     for value in step.written:
         value.origins |= {"batch"} if _is_empty_lookup(value) else origins
+        value.holds_rows = holds_rows
     for value in inputs:
         value.consumers.append(step)
     body.steps.append(step)
@@ -290,8 +347,9 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
             carried = range(kept - _same_rank(step.eqn.outvars, jaxpr.outvars), kept)
             origins = [everything if index in carried else old for index, old in enumerate(origins)]
         body = Body(parent, loops)
-        _fill(body, closed, origins)
+        _fill(body, closed, origins, operands)
         step.bodies.append(body)
+        body.step = step
         for inner, outer in zip(body.inputs, operands, strict=True):
             inner.sources.append(outer)
             if outer.is_mutable:
@@ -299,6 +357,7 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
         for inner, outer in zip(body.outputs, step.outputs, strict=True):
             outer.sources.append(inner)
             outer.origins |= inner.origins
+            outer.holds_rows |= inner.holds_rows
         for position, index in enumerate(carried):
             body.inputs[index].sources.append(body.outputs[position])
         step.carried = carried

@@ -6,14 +6,10 @@ from typing import Any
 
 import jax
 
+from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import Step, Value
 from kfac_jax_port._tracing.views import Run, View
 
-UNCHANGED = (
-    *("convert_element_type", "copy", "copy_p", "device_put", "name", "optimization_barrier"),
-    *("pvary", "reduce_precision", "reshard", "sharding_constraint", "mesh_cast"),
-    *("layout_constraint", "relayout", "stage", "with_memory_space_constraint", "xla_metadata_value"),
-)
 _KEEP_SIZE = ("add", "sub", "neg", "reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate")
 
 

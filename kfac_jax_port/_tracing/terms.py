@@ -1,15 +1,19 @@
 """Where the examples' own losses end and their weights begin, in a loss that marks none.
 
-A sum or a mean is a weighting, and so is all that follows one. Before the first sum, a product with data
-is a weighting too, but a constant, such as the ½ of a squared error, is part of the example's loss.
+A sum or a mean is a weighting, and so is all that follows one. So is a product with data or a constant before
+the first sum. Only the ½ of a square is part of the example's loss, wherever it stands.
 """
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 
 from jax.extend import core
 
-from kfac_jax_port._tracing.program import Program, Step, Value, equations
-from kfac_jax_port._tracing.rearrange import UNCHANGED
+from kfac_jax_port._tracing.primitives import SUMS, UNCHANGED
+from kfac_jax_port._tracing.program import GATHERS, Program, Step, Value, downstream, equations
+from kfac_jax_port._tracing.rearrange import static_fill
 
 _SUMS = ("add", "add_any", "sub", "psum", "psum_invariant", "concatenate", "stack")
 _MOVES = ("neg", "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", *UNCHANGED)
@@ -26,7 +30,52 @@ def example_losses(program: Program) -> list[Value]:
     return _summed(program.loss, False, known) or [_unweighted(program.loss)]
 
 
-def hidden_divisor(loss: Value) -> float:
+def correction(program: Program, loss: Value) -> float:
+    """The factor on `w·g²` where one of the `example_losses` holds a mean, or lacks its ½."""
+    is_halved = _has_bare_square(loss) and any(
+        _halves(x, loss.tap_shape) for x in downstream(program, [loss]) - {loss}
+    )
+    return _hidden_divisor(loss) / (2 if is_halved else 1)
+
+
+def _has_bare_square(loss: Value) -> bool:
+    """Whether one of its terms is a square that has no ½ yet."""
+    seen, pending = set(), [loss]
+    while pending:
+        if (value := pending.pop()) in seen or not (step := value.producer) or _halves(value):
+            continue
+        seen.add(value)
+        power = static_fill(step.inputs[1]) if step.name == "pow" else step.params.get("y")
+        if power == 2 or step.name == "square" or (step.name == "mul" and step.inputs[0] is step.inputs[1]):
+            return True
+        if step.name in (*_SUMS, *_MOVES) or step.label in _PRODUCTS:
+            pending += _learned(step.inputs[:1] if step.name == "div" else step.inputs)
+    return False
+
+
+def _halves(value: Value, shape: Sequence[int] = ()) -> bool:
+    """Whether `value` is half of another, or that over the number of examples in a loss of `shape`."""
+    step = value.producer
+    if step is None or step.name not in ("mul", "div"):
+        return False
+    if step.name == "mul":
+        divisors = [1 / factor for factor in map(static_fill, step.inputs) if factor]
+    else:
+        total, count = step.inputs[0].producer, step.inputs[1].producer
+        is_product = count is not None and count.name == "mul"  # as in `2 * mask.sum()`
+        divisors = [
+            x for x in map(static_fill, count.inputs if count and is_product else step.inputs[1:]) if x
+        ]
+        while total and total.name in _MOVES:
+            total = total.inputs[0].producer
+        if total and total.name == "reduce_sum":
+            terms = math.prod(total.inputs[0].shape[axis] for axis in total.params["axes"])
+            divisors = [divisor for divisor in divisors if abs(divisor) != terms]  # a mean
+    counts = (1, *itertools.accumulate(shape, operator.mul))
+    return any(math.isclose(abs(divisor), 2 * n, rel_tol=1e-6) for divisor in divisors for n in counts)
+
+
+def _hidden_divisor(loss: Value) -> float:
     """What the means at the end of the call that gives `loss` divide by. Only a few calls are opened."""
     step, divisor, pending = loss.producer, 1.0, 1.0
     if step is None or step.name != "jit":
@@ -42,6 +91,16 @@ def hidden_divisor(loss: Value) -> float:
             break
         result = eqn.invars[0]
     return divisor
+
+
+def penalizes_rows(loss: Value) -> bool:
+    """Whether one of the `example_losses` is a function of each looked-up row by itself, as a norm is."""
+    while (step := loss.producer) and step.name not in GATHERS:
+        parts = {*_learned(loss.sources)}
+        if len(parts) != 1 or step.name in (*SUMS, *_SUMS):
+            return False
+        (loss,) = parts
+    return loss.holds_rows
 
 
 def hidden_mean(losses: list[Value]) -> str | None:
@@ -124,7 +183,7 @@ def _is_closed_sum(step: Step) -> bool:
 
 
 def _unweighted(loss: Value, own_axes: Sequence[int] = ()) -> Value:
-    """`loss` before the data weighs it, or as it is. An example sums it over `own_axes`.
+    """`loss` before data or constants weigh it, or as it is. An example sums it over `own_axes`.
 
     Data that varies along those, or that multiplies log-probabilities, is a target and no weight.
     """
@@ -135,6 +194,8 @@ def _unweighted(loss: Value, own_axes: Sequence[int] = ()) -> Value:
             sizes = (size for x in data for axis, size in enumerate(x.shape) if axis in own_axes)
             if _is_log_probabilities(value) or any(size > 1 for size in sizes):
                 break
+            found = value
+        elif step.label in _PRODUCTS and not any(x.origins for x in step.inputs if x is not value):
             found = value
     return found
 

@@ -8,7 +8,7 @@ import jax
 
 from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.program import Value
-from kfac_jax_port._tracing.views import Folding
+from kfac_jax_port._tracing.views import Axis, Folding
 
 Taps = Mapping[Value, Any]
 
@@ -56,6 +56,16 @@ class Entries(NamedTuple):
     examples: jax.Array
 
 
+class Features(NamedTuple):
+    """Where a lookup's output holds the table's columns."""
+
+    places: tuple[int, ...]  # the output's axes
+    shape: tuple[int, ...]  # and their lengths
+    axes: tuple[Axis, ...]  # this and the next two are as in the table's `View`
+    starts: tuple[int, ...]
+    gain: float
+
+
 @dataclasses.dataclass(eq=False)
 class Lookup:
     """A layer that reads rows of a table, one at a time or pooled in bags."""
@@ -67,13 +77,15 @@ class Lookup:
     operands: tuple[Value, ...]
     entries: Callable[[Taps], Entries]
     gradients: Callable[[Taps, jax.Array], jax.Array]  # a cotangent to (rows, outputs)
+    by_rows: Callable[[jax.Array], jax.Array]  # an array like `output` to (rows, anything)
     num_rows: int  # of the input
     num_examples: int
     # A cotangent to the gradient of each entry's row of the table, and what else that reads.
     entry_gradients: Callable[[Taps, jax.Array], jax.Array]
     gradient_operands: tuple[Value, ...] = ()
-    bag_length: int | None = None  # if the entries are whole bags of one length, one after the other
-    pooled: "Lookup | None" = None  # the same lookup as a bag, if the model pools it by hand
+    is_padded: bool = True  # the entries are whole rows of one length, one after the other
+    features: Features | None = None  # if its output is linear in the table, and so may go into a bag
+    as_bias: Linear | None = None  # if it adds one fixed row
     gain: float = 1.0  # the size of the constants that multiply the rows, before and after the lookup
 
 

@@ -1,0 +1,15 @@
+"""JAX's linear primitives, by what they do to their operands' elements."""
+
+UNCHANGED = (
+    *("convert_element_type", "copy", "copy_p", "device_put", "name", "optimization_barrier"),
+    *("pvary", "reduce_precision", "reshard", "sharding_constraint", "mesh_cast"),
+    *("layout_constraint", "relayout", "stage", "with_memory_space_constraint", "xla_metadata_value"),
+)
+SELECTIONS = ("slice", "split", "unstack", "gather", "dynamic_slice")
+MOVES = (
+    *SELECTIONS,
+    *("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile", "concatenate", "stack", "pad"),
+)
+ELEMENTWISE = ("add", "add_any", "sub", "neg", "mul", "div", "select_n")
+SUMS = ("reduce_sum", "dot_general", "scatter-add", "cumsum", "reduce_window_sum")
+LINEAR = frozenset((*UNCHANGED, *MOVES, *ELEMENTWISE, *SUMS))  # in each operand by itself, but for a divisor
