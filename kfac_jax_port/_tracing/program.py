@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,10 @@ class Value:
     def tap_shape(self) -> tuple[int, ...]:
         """With a leading axis for each scan around it."""
         return (*self.body.loops, *self.shape)
+
+    @property
+    def tap_size(self) -> int:
+        return math.prod(self.tap_shape)
 
     @property
     def is_float(self) -> bool:

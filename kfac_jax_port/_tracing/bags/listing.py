@@ -50,21 +50,17 @@ def moved(fn: Callable[..., jax.Array], listings: Sequence[Listing], shapes: Seq
     for key, (_, _, flat) in {key: own for listing in listings for key, own in listing.items()}.items():
         parts = [listing.get(key) for listing in listings]
         length = max(own.ids.shape[-1] for own in parts if own)
-        dtypes = (jnp.int32, jnp.result_type(*(own.weights for own in parts if own)))
-        found = []
-        for field, dtype in enumerate(dtypes):
-            arrays = [
-                _lengthened(own[field], length).astype(dtype) if own else jnp.zeros((*shape, length), dtype)
-                for own, shape in zip(parts, shapes, strict=True)
-            ]
-            found.append(jax.vmap(fn, -1, -1)(*arrays))
-        result[key] = Lists(found[0], found[1], flat)
+        filled = [_filled(own, (*shape, length)) for own, shape in zip(parts, shapes, strict=True)]
+        ids, weights = (jax.vmap(fn, -1, -1)(*arrays) for arrays in zip(*filled, strict=True))
+        result[key] = Lists(ids, weights, flat)
     return result
 
 
-def _lengthened(array: jax.Array, length: int) -> jax.Array:
-    missing = length - array.shape[-1]
-    return jnp.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, missing)]) if missing else array
+def _filled(own: Lists | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    if own is None:
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    gaps = [(0, size - present) for size, present in zip(shape, own.ids.shape, strict=True)]
+    return jnp.pad(own.ids, gaps), jnp.pad(own.weights, gaps)
 
 
 def weighed(listing: Listing, fn: Callable[[jax.Array], jax.Array]) -> Listing:
@@ -80,8 +76,8 @@ def added(listings: Sequence[Listing]) -> Listing:
     result = {}
     for key in dict.fromkeys(key for listing in listings for key in listing):
         parts = [listing[key] for listing in listings if key in listing]
-        ids, weights = (jnp.concatenate([own[field] for own in parts], -1) for field in range(2))
-        result[key] = Lists(ids, weights, parts[0].of)
+        ids, weights, flats = zip(*parts, strict=True)
+        result[key] = Lists(jnp.concatenate(ids, -1), jnp.concatenate(weights, -1), flats[0])
     return result
 
 

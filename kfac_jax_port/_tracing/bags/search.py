@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port._tracing import listing as lists
 from kfac_jax_port._tracing.arrangement import Arrangement
+from kfac_jax_port._tracing.bags import listing as lists
+from kfac_jax_port._tracing.bags.listing import Listing
+from kfac_jax_port._tracing.bags.summing import after_step
+from kfac_jax_port._tracing.bags.sums import Stage, Sums, following, may_repeat
 from kfac_jax_port._tracing.linear import widened
-from kfac_jax_port._tracing.listing import Listing
 from kfac_jax_port._tracing.lookups import examples_of
 from kfac_jax_port._tracing.primitives import LINEAR, SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.program import Body, Value
 from kfac_jax_port._tracing.rearrange import constant_after
-from kfac_jax_port._tracing.sums import Stage, Sums, after_step, following, may_repeat
 from kfac_jax_port._tracing.ties import across, of_axes, tied_last, untied_shape
 from kfac_jax_port._tracing.uses import Entries, Lookup, Taps, Use
 from kfac_jax_port._tracing.views import Run
@@ -100,7 +101,7 @@ class _Search:
                     flowing[value] = sums
         return found, flowing
 
-    def _needless(self, found: Mapping[Value, Sums], flowing: Mapping[Value, Sums]) -> set[Value]:
+    def _needless(self, found: dict[Value, Sums], flowing: dict[Value, Sums]) -> set[Value]:
         """The flowing values that have a user which leads to no bag."""
         passes: set[Value] = set()
         for value in reversed(flowing):
