@@ -15,12 +15,12 @@ from kfac_jax_port._blocks import Block
 from kfac_jax_port._curvature.requests import Request
 from kfac_jax_port._rows import pick
 from kfac_jax_port._rules.base import MeasuredRule, Rule
-from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, Value, upstream
+from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, upstream
 from kfac_jax_port._tracing.bags import with_bags
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import loss_terms, model_values
-from kfac_jax_port._tracing.program import users
+from kfac_jax_port._tracing.program import Users, users
 from kfac_jax_port._tracing.terms import example_losses, penalizes_rows
 from kfac_jax_port._trees import working_dtype
 
@@ -94,7 +94,7 @@ def make_plan(
     usages = {}
 
     @functools.cache
-    def readers(is_tagged: bool) -> dict[Value, list[Value]]:
+    def readers(is_tagged: bool) -> Users:
         losses = () if is_tagged else example_losses(program)
         return users(tagged if is_tagged else upstream(x for x in losses if not penalizes_rows(x)))
 

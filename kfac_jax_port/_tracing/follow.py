@@ -10,7 +10,7 @@ from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
 from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import LOOKUPS, Body, Program, Step, Value, upstream
-from kfac_jax_port._tracing.rearrange import constant_after, rearranged
+from kfac_jax_port._tracing.rearrange import rearranged
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
 from kfac_jax_port._tracing.views import Run, View, moving
 
@@ -100,7 +100,7 @@ class _Follower:
         if isinstance(use, str):
             use = Opaque(view.name, output, use)
         elif isinstance(use, Lookup):
-            use.gain = abs(view.gain * constant_after(use.output))
+            use.gain = abs(view.gain)
         # A frozen lookup is kept so that its table has an empty gradient rather than a dense one.
         if (isinstance(use, Lookup) and use.kind != "position") or (use.output in self.useful and not frozen):
             self.uses[view.name].append(use)

@@ -16,14 +16,12 @@ def is_masked(program: Program, losses: Sequence[Value]) -> bool:
     """Whether the batch weighs the examples' `losses`, by weights that need no forward pass."""
     masked, reached = False, downstream(program, losses)
     for step in {value.producer for value in reached - {*losses} if value.producer}:
-        if step.label in ("mul", "div", "select_n", "_where", "dot_general"):
+        if step.label in ("mul", "div", "select_n", "_where", "dot_general", "gather", "scatter-add"):
             first = next(value for value in step.inputs if value in reached)
             others = frozenset().union(*(other.origins for other in step.inputs if other is not first))
             if "params" in others:
                 return False
             masked |= "batch" in others
-        elif step.name in ("gather", "scatter-add"):
-            masked = True
         elif not (step.bodies or step.name in LINEAR or step.name.startswith("psum")):
             return False
     return masked

@@ -66,6 +66,9 @@ class Value:
         return bool(self.origins - {"params"})
 
 
+Users = dict[Value, list[Value]]
+
+
 @dataclasses.dataclass(eq=False)
 class Step:
     eqn: Any
@@ -166,9 +169,9 @@ def upstream(values: Iterable[Value]) -> set[Value]:
     return found
 
 
-def users(values: Iterable[Value]) -> dict[Value, list[Value]]:
+def users(values: Iterable[Value]) -> Users:
     """For each of `values` and their sources, those among them that are made from it."""
-    found: dict[Value, list[Value]] = {}
+    found: Users = {}
     for value in values:
         found.setdefault(value, [])
         for source in dict.fromkeys(value.sources):

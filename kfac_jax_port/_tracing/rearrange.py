@@ -6,11 +6,9 @@ from typing import Any
 
 import jax
 
-from kfac_jax_port._tracing.primitives import UNCHANGED
-from kfac_jax_port._tracing.program import Step, Value
+from kfac_jax_port._tracing.primitives import ELEMENTWISE, MOVES, UNCHANGED
+from kfac_jax_port._tracing.program import Step, Users, Value
 from kfac_jax_port._tracing.views import Run, View
-
-_KEEP_SIZE = ("add", "sub", "neg", "reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate")
 
 
 def static_scalar(value: Value) -> float | None:
@@ -44,19 +42,22 @@ _FOLDS: dict[str, Any] = {
 }
 
 
-def constant_after(value: Value) -> float:
-    """The product of the constants that multiply `value` while it is only moved and added to."""
+def constant_after(value: Value, users: Users) -> float:
+    """The product of the constants that multiply `value` while it is only moved, masked and added to."""
     gain = 1.0
-    while len(value.consumers) == 1 and value not in value.body.outputs:
-        (step,) = value.consumers
-        side = step.inputs.index(value)
-        if step.name == "mul" or (step.name, side) == ("div", 0):
-            if not (factor := static_scalar(step.inputs[1 - side])):
-                break
-            gain *= factor if step.name == "mul" else 1 / factor
-        elif step.name not in (*UNCHANGED, *_KEEP_SIZE) or len(step.outputs) != 1:
+    while len(after := users.get(value, ())) == 1:
+        step = after[0].producer
+        if step is None and len(after[0].sources) > 1:  # a scan's carry
             break
-        value = step.outputs[0]
+        if step and step.name in ("mul", "div"):
+            side = step.inputs.index(value)
+            if "params" in step.inputs[1 - side].origins or (step.name, side) == ("div", 1):
+                break
+            factor = static_scalar(step.inputs[1 - side]) or 1
+            gain *= factor if step.name == "mul" else 1 / factor
+        elif step and not step.bodies and step.name not in (*UNCHANGED, *MOVES, *ELEMENTWISE):
+            break
+        value = after[0]
     return gain
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import Step, Value
 
@@ -126,6 +127,8 @@ def _links(step: Step, side: int, result: Value) -> list[Link]:
 
     if name in UNCHANGED:
         return paired(axes, axes) if side == index else []
+    if name == mark_p.name:
+        return paired(axes, range(len(new)))
     if name == "transpose":
         return paired(params["permutation"], axes)
     if name == "broadcast_in_dim":

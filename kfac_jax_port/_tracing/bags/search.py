@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import graphlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,15 @@ from kfac_jax_port._tracing.bags.sums import Stage, Sums, following, may_repeat
 from kfac_jax_port._tracing.linear import widened
 from kfac_jax_port._tracing.lookups import examples_of
 from kfac_jax_port._tracing.primitives import LINEAR, SELECTIONS, UNCHANGED
-from kfac_jax_port._tracing.program import Body, Value
+from kfac_jax_port._tracing.program import Body, Users, Value
 from kfac_jax_port._tracing.rearrange import constant_after
 from kfac_jax_port._tracing.ties import across, of_axes, tied_last, untied_shape
 from kfac_jax_port._tracing.uses import Entries, Lookup, Taps, Use
 from kfac_jax_port._tracing.views import Run
 
-Users = Mapping[Value, Sequence[Value]]
-
 
 def with_bags(uses: Sequence[Use], users: Users, exact: bool) -> list[Use]:
-    """One parameter's `uses`, with bags in place of the lookups that go into them.
+    """One parameter's `uses`, with bags in place of the lookups that go into them, and with their gains.
 
     Only the values in `users` count as using the rows. With `exact`, all features must share their weights.
     """
@@ -40,6 +38,9 @@ def with_bags(uses: Sequence[Use], users: Users, exact: bool) -> list[Use]:
     for lookups in alike.values():
         for end in _Search(lookups, users, exact).ends():
             found += [_bag(end, lookups[0])] if end.parents else [x for x in lookups if x.output is end.value]
+    for index, use in enumerate(found):
+        if isinstance(use, Lookup):
+            found[index] = dataclasses.replace(use, gain=use.gain * abs(constant_after(use.output, users)))
     return found
 
 
@@ -91,10 +92,10 @@ class _Search:
         for value in self.order:
             parents, step = [flowing[x] for x in self.before[value] if x in flowing], value.producer
             sums = self.starts.get(value)
-            if parents:
-                sums = (
-                    after_step(step, value, flowing) if step and not step.bodies else _crossed(value, parents)
-                )
+            if parents and step and not step.bodies:
+                sums = after_step(step, value, flowing)
+            elif parents:
+                sums = _crossed(value, parents)
             if sums and (sums.is_exact or not self.exact):
                 found[value] = sums
                 if value not in stops:
@@ -121,14 +122,18 @@ def _is_selection(sums: Sums) -> bool:
 def _accumulates(body: Body, position: int) -> bool:
     """Whether a scan only adds to its carry, and reads it nowhere."""
     assert body.step is not None
-    value, last = body.inputs[body.step.carried[position]], body.outputs[position]
-    while value is not last and len(value.consumers) == 1 and value not in body.outputs:
-        (step,) = value.consumers
-        is_minuend = step.name == "sub" and step.inputs[0] is value
-        if len(step.outputs) != 1 or not (is_minuend or step.name in ("add", "add_any", *UNCHANGED)):
-            return False
-        value = step.outputs[0]
-    return value is last and not value.consumers and body.outputs.count(value) == 1
+    holders, last = {body.inputs[body.step.carried[position]]}, body.outputs[position]
+    for step in body.steps:
+        if holds := [side for side, value in enumerate(step.inputs) if value in holders]:
+            is_sum = (step.name in ("add", "add_any") and len(holds) == 1) or (step.name, holds) == (
+                "sub",
+                [0],
+            )
+            is_choice = step.name == "select_n" and len(holds) == len(step.inputs) - 1
+            if not (is_sum or is_choice or (step.name in UNCHANGED and len(step.inputs) == 1)):
+                return False
+            holders.update(step.outputs)
+    return [value for value in body.outputs if value in holders] == [last] and not last.consumers
 
 
 def _crossed(value: Value, parents: Sequence[Sums]) -> Sums | None:
@@ -142,13 +147,11 @@ def _crossed(value: Value, parents: Sequence[Sums]) -> Sums | None:
         if len(parent.shape) > len(shape):  # a carry that adds up the iterations
             return lists.summed(listing, [depth])
         if len(parent.shape) < len(shape):  # a constant of all of them
-            return lists.mapped(
-                lambda x: jnp.repeat(jnp.expand_dims(x, depth - 1), shape[depth - 1], depth - 1), listing
-            )
+            listing = lists.mapped(lambda x: jnp.expand_dims(x, depth - 1), listing)
+            return lists.mapped(lambda x: jnp.broadcast_to(x, (*shape, x.shape[-1])), listing)
         if ran:
-            return lists.mapped(
-                lambda x: jnp.where(jnp.expand_dims(taps[ran[0]], range(depth, x.ndim)), x, 0), listing
-            )
+            is_taken = jnp.expand_dims(taps[ran[0]], range(depth, len(shape) + 1))
+            return lists.mapped(lambda x: jnp.where(is_taken, x, 0), listing)
         return listing
 
     def listing(taps: Taps, *listings: Listing) -> Listing:
@@ -232,4 +235,4 @@ def _bag(end: Sums, like: Lookup) -> Lookup:
     operands = tuple(dict.fromkeys(operand for sums in order for operand in sums.operands))
     readers = (operands, entries, gradients, by_rows)
     bag = Lookup(like.name, value, "bag", like.folding, *readers, count, examples, entry_gradients)
-    return dataclasses.replace(bag, is_padded=not end.ragged, gain=abs(features.gain * constant_after(value)))
+    return dataclasses.replace(bag, is_padded=not end.ragged, gain=like.gain)

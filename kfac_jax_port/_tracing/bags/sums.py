@@ -12,12 +12,7 @@ import jax.numpy as jnp
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.program import Step, Value
-from kfac_jax_port._tracing.ties import (
-    Ties,
-    through,
-    tied_size,
-    untied_shape,
-)
+from kfac_jax_port._tracing.ties import Ties, through, tied_size, untied_shape
 from kfac_jax_port._tracing.uses import Taps
 
 
@@ -31,7 +26,7 @@ class Stage(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sums:
-    """A value that is such an array, plus anything that does not come from these rows."""
+    """Such a value, plus anything that does not come from these rows."""
 
     value: Value
     ties: Ties  # to the features
@@ -56,10 +51,8 @@ def following(value: Value, ties: Sequence[Ties], parents: Sequence[Sums], **fie
     size = tied_size(parents[0].ties)
     if len({*ties}) > 1 or len({own.maps for own in parents}) > 1 or len(ragged) > len({*ragged}):
         return None
-    if (
-        tied_size(ties[0]) != size
-        or math.prod(untied_shape(value.tap_shape, ties[0])) * size != value.tap_size
-    ):
+    count = math.prod(untied_shape(value.tap_shape, ties[0]))
+    if tied_size(ties[0]) != size or count * size != value.tap_size:
         return None
     inherited: dict[str, Any] = {
         "stage": max(parent.stage for parent in parents),
