@@ -1,5 +1,6 @@
 """One model, written two ways, takes one step."""
 
+import functools
 import itertools
 
 import jax
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import kfac_jax_port as kj
-from tests.support import decayed_counts, dense_fisher, gauss_newton, normal, train
+from tests.support import cross_entropy, decayed_counts, dense_fisher, gauss_newton, normal, train
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -49,6 +50,8 @@ DETOURS = {
     "padded": lambda x: jnp.pad(x, ((1, 0), (0, 2), (0, 0)))[1:, :-2],
     "split": lambda x: jnp.concatenate(jnp.split(x, 2)),
     "unstacked": lambda x: jnp.stack(jnp.unstack(x, axis=1), 1),
+    "written": lambda x: jnp.zeros_like(x).at[:, np.array([2, 0, 1])].set(x[:, np.array([2, 0, 1])]),
+    "updated": lambda x: lax.dynamic_update_slice_in_dim(x, x[:, :2], 0, 1),
     "negated": lambda x: -(1 - (x + 1)),
 }
 
@@ -92,6 +95,12 @@ POOLS = {
     "window": in_a_window,
     "before a kernel": lambda x, w: (x @ TURN * w[..., None]).sum(1) @ TURN.T,
     "before a scale": lambda x, w: (x * SCALE * w[..., None]).sum(1) / SCALE,
+    "before each bag's scale": lambda x, w: (
+        ((x * w[..., None]) * (1 + w[:, None, 1:])).sum(1) / (1 + w[:, 1:])
+    ),
+    "masked carry": lambda x, w: lax.fori_loop(
+        0, LENGTH, lambda i, s: jnp.where(w[:, i, None] > 0, s + x[:, i] * w[:, i, None], s), 0 * w[:, 1:]
+    ),
     "beside a column": lambda x, w: (jnp.concatenate([w[..., None], x], -1) * w[..., None]).sum(1)[:, 1:],
 }
 
@@ -195,6 +204,44 @@ def test_a_mean_of_mapped_lookups_and_dropout_that_drops_nothing_step_as_a_plain
     assert_step_alike(forms, batches(6))
 
 
+SCORES = {
+    "a history": [
+        lambda t, u, ids: (kj.embedding_bag(t, ids) * u).sum(1),
+        lambda t, u, ids: (t[ids] * u[:, None]).sum((1, 2)),
+        lambda t, u, ids: jnp.einsum("bld,bd->bl", t[ids], u).sum(1),
+        lambda t, u, ids: (t[ids.T] * u).sum(2).sum(0),
+        lambda t, u, ids: lax.map(lambda own: (t[own[0]] @ own[1]).sum(), (ids, u)),
+    ],
+    "a pair": [
+        lambda t, u, ids: (kj.embedding_bag(t, ids[:, :2], np.tile([1, -1], (BAGS, 1))) * u).sum(1),
+        lambda t, u, ids: ((t[ids[:, 0]] - t[ids[:, 1]]) * u).sum(1),
+        lambda t, u, ids: (u * t[ids[:, 0]]).sum(1) - (u * t[ids[:, 1]]).sum(1),
+        lambda t, u, ids: -jnp.diff(jnp.einsum("bd,bkd->bk", u, t[ids[:, :2]]))[:, 0],
+    ],
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_rows_are_a_bag_whether_they_meet_the_user_before_their_sum_or_after_it(name):
+    ids, params = batches(1)[0]["ids"], {"items": normal(0, ROWS, WIDTH), "users": normal(1, BAGS, WIDTH)}
+
+    def loss_fn(score, p, ids):
+        return kj.losses.l2_loss(score(p["items"], p["users"][jnp.arange(BAGS)], ids)).sum()
+
+    first, *others = (dense_fisher(functools.partial(loss_fn, score), params, ids) for score in SCORES[name])
+    for other in others:
+        np.testing.assert_allclose(other, first, atol=1e-6)
+
+
+def test_a_constant_on_the_rows_counts_before_or_after_a_mask_or_a_remat():
+    forms = [
+        lambda t, b: 8 * t[b["ids"]] * b["weights"][..., None],
+        lambda t, b: t[b["ids"]] * b["weights"][..., None] * 8,
+        lambda t, b: jax.checkpoint(lambda t: t[b["ids"]])(t) * 8 * b["weights"][..., None],
+    ]
+    assert_step_alike(forms, batches(6))
+
+
 @pytest.mark.parametrize("extra", ["learned weights", "a penalty", "a penalty on a stock loss", "a target"])
 def test_what_else_the_model_does_leaves_its_bag_a_bag(extra):
     (batch,), params = batches(1), {"table": normal(0, ROWS, WIDTH), "scores": normal(1, ROWS)}
@@ -247,23 +294,27 @@ def in_batch(t, ids):
     return jnp.tanh(ids / ROWS).repeat(WIDTH, 1) @ rows.T
 
 
-@pytest.mark.parametrize(
-    ("predict", "by_position"),
-    [(recurrent, False), (in_batch, False), (lambda t, ids: jnp.tanh(t[ids.T]).sum(2).T, True)],
-    ids=["recurrent", "in-batch", "a mask on positions"],
-)
-def test_a_step_between_refreshes_counts_the_ids_that_have_weight(predict, by_position):
+BETWEEN_REFRESHES = {
+    "recurrent": lambda t, b: kj.losses.l2_loss(recurrent(t, b["ids"]) - 1) * b["mask"][:, :1],
+    "in-batch": lambda t, b: cross_entropy(in_batch(t, b["ids"]), jnp.arange(BAGS)) * b["mask"][:, 0],
+    "by position": lambda t, b: cross_entropy(t[b["ids"].T], b["ids"].T % 2).T * b["mask"],
+    "masked rows": lambda t, b: kj.losses.l2_loss(jnp.tanh(t[b["ids"]] * b["mask"][..., None]).sum(1) - 1),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_REFRESHES)
+def test_a_step_between_refreshes_counts_the_ids_that_have_weight(name):
     (batch,), table = batches(1, length=BAGS), normal(0, ROWS, WIDTH) / 8
-    mask = batch["weights"] > 0 if by_position else batch["mask"][:, None]
+    by_example = name in ("recurrent", "in-batch")
+    batch["mask"] = batch["mask"][:, None].repeat(BAGS, 1) if by_example else batch["weights"] > 0
 
-    def loss_fn(table, b):
-        return (kj.losses.l2_loss(predict(table, b["ids"]) - 1) * b["mask"]).mean()
+    def loss_fn(table, batch):
+        return BETWEEN_REFRESHES[name](table, batch).mean()
 
-    batch["mask"] = mask
     tx = kj.scale_by_kfac(loss_fn, batch)
     update = jax.jit(lambda state: tx.update(jax.grad(loss_fn)(table, batch), state, table, batch=batch)[1])
     *_, before, after = itertools.accumulate(range(4), lambda state, _: update(state), initial=tx.init(table))
-    expected = np.bincount(batch["ids"].ravel(), np.broadcast_to(mask, (BAGS, BAGS)).ravel(), ROWS)
+    expected = np.bincount(batch["ids"].ravel(), batch["mask"].ravel(), ROWS)
     found = decayed_counts(after) - 0.99 * decayed_counts(before)
     np.testing.assert_allclose(found[expected > 0], expected[expected > 0], rtol=1e-4)
 

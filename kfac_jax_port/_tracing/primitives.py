@@ -9,6 +9,7 @@ SELECTIONS = ("slice", "split", "unstack", "gather", "dynamic_slice")
 MOVES = (
     *SELECTIONS,
     *("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile", "concatenate", "stack", "pad"),
+    *("dynamic_update_slice", "scatter"),
 )
 ELEMENTWISE = ("add", "add_any", "sub", "neg", "mul", "div", "select_n")
 SUMS = ("reduce_sum", "dot_general", "scatter-add", "cumsum", "reduce_window_sum")

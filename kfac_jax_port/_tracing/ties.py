@@ -5,7 +5,7 @@ Shapes here are those of taps: they have a leading axis for each scan around the
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -50,6 +50,17 @@ def of_axes(shape: Shape, axes: Sequence[int]) -> Ties:
 
 def inverse(ties: Ties) -> Ties:
     return _tidy(Tie(tie.origin, tie.size, tie.stride) for tie in ties)
+
+
+def complement(ties: Ties, size: int) -> Ties:
+    """Ties the other digits of an array of `size`, to one that has them alone."""
+    edges = [1, *(edge for tie in ties for edge in (tie.stride, tie.stride * tie.size)), size]
+    gaps = zip(edges[::2], edges[1::2], strict=True)
+    return _tidy(Tie(low, high // low, low // _below(ties, low)) for low, high in gaps)
+
+
+def _below(ties: Ties, stride: int) -> int:
+    return tied_size(tie for tie in ties if tie.stride < stride)
 
 
 def _stride(shape: Shape, axis: int) -> int:
@@ -240,11 +251,28 @@ def tied_last(array: jax.Array, ties: Ties) -> jax.Array:
     return array.reshape(shape).transpose(order).reshape(-1, tied_size(ties))
 
 
+def _from_tied_last(matrix: jax.Array, ties: Ties) -> jax.Array:
+    """The flat array that `tied_last` makes `matrix` of."""
+    shape, order = _digits(matrix.size, ties)
+    return matrix.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)).ravel()
+
+
+def in_groups(
+    fn: Callable[[jax.Array], jax.Array], matrix: jax.Array, ties: Ties, columns: Ties
+) -> jax.Array:
+    """`fn` of `tied_last(array, columns)`, which it takes as `(other digits, array's ties, columns)`."""
+
+    def with_columns(width: int) -> Ties:
+        rows = (Tie(x.stride // _below(columns, x.stride) * width, x.size, x.origin * width) for x in ties)
+        return _tidy([Tie(1, width, 1), *rows])
+
+    width = matrix.shape[1]
+    result = fn(tied_last(matrix, with_columns(width)).reshape(-1, tied_size(ties), width))
+    return _from_tied_last(result, with_columns(result.shape[2])).reshape(len(matrix), -1)
+
+
 def any_tied(flags: jax.Array, ties: Ties, shape: Shape) -> jax.Array:
     """For each element of an array of `shape`, whether one of the `flags` that it is tied to is set."""
-    # Digits that lie side by side among the flags may be apart here, and the other way round.
-    own = tuple(sorted(Tie(tie.origin, tie.size, tie.origin) for tie in ties))
-    digits, order = _digits(math.prod(shape), ties)
-    columns = tied_last(flags, own).any(0).reshape([digits[axis] for axis in order[len(ties) + 1 :]])
-    spread = jnp.broadcast_to(columns, [digits[axis] for axis in order])
-    return spread.transpose(np.argsort(order)).reshape(shape)
+    columns = tied_last(flags, _tidy(tie._replace(stride=tie.origin) for tie in ties)).any(0)
+    spread = jnp.broadcast_to(columns, (math.prod(shape) // len(columns), len(columns)))
+    return _from_tied_last(spread, ties).reshape(shape)

@@ -22,8 +22,8 @@ def move(at: Passage) -> Sums | None:
     name, inputs = at.step.name, at.step.inputs
     if name in UNCHANGED:
         return at.result(lambda _, parent: parent) if len(inputs) == 1 else None
-    sides = range(len(inputs) if name in ("concatenate", "stack") else 1)
-    indices = tuple(inputs[1:]) if name in ("gather", "dynamic_slice") else ()
+    sides = [side for side, value in enumerate(inputs[: 1 if name == "pad" else None]) if value.is_float]
+    indices = tuple(value for value in inputs if not value.is_float)
     is_whole = all(tied_size(at.ties_of(side)) == tied_size(at.first.ties) for side in sides)
     repeats = at.repeats if name in ("broadcast_in_dim", "tile", "gather") else []
     repeats += [at.first] if name == "gather" and at.first.ragged else []
@@ -68,6 +68,10 @@ def _moved(at: Passage, array: jax.Array, *others: jax.Array) -> jax.Array:
         return gathered(at, array, others[0], params["dimension_numbers"], shrunk(params["slice_sizes"]))
     if name == "dynamic_slice":
         return jax.lax.dynamic_slice(array, others, shape, allow_negative_indices=False)
+    if name == "dynamic_update_slice":
+        return jax.lax.dynamic_update_slice(array, others[0], others[1:], allow_negative_indices=False)
+    if name == "scatter":
+        return jax.lax.scatter(array, others[1], others[0], params["dimension_numbers"], mode=params["mode"])
     if name == "pad":
         return jax.lax.pad(array, jnp.zeros((), array.dtype), params["padding_config"])
     if name in ("concatenate", "stack"):

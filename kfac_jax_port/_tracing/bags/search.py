@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import graphlib
 import math
 from collections.abc import Sequence
@@ -16,10 +17,10 @@ from kfac_jax_port._tracing.bags.summing import after_step
 from kfac_jax_port._tracing.bags.sums import Stage, Sums, following, may_repeat
 from kfac_jax_port._tracing.linear import widened
 from kfac_jax_port._tracing.lookups import examples_of
-from kfac_jax_port._tracing.primitives import LINEAR, SELECTIONS, UNCHANGED
+from kfac_jax_port._tracing.primitives import ELEMENTWISE, LINEAR, SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.program import Body, Users, Value
 from kfac_jax_port._tracing.rearrange import constant_after
-from kfac_jax_port._tracing.ties import across, of_axes, tied_last, untied_shape
+from kfac_jax_port._tracing.ties import across, in_groups, of_axes, tied_last, untied_shape
 from kfac_jax_port._tracing.uses import Entries, Lookup, Taps, Use
 from kfac_jax_port._tracing.views import Run
 
@@ -36,8 +37,10 @@ def with_bags(uses: Sequence[Use], users: Users, exact: bool) -> list[Use]:
         else:
             found.append(use)
     for lookups in alike.values():
-        for end in _Search(lookups, users, exact).ends():
-            found += [_bag(end, lookups[0])] if end.parents else [x for x in lookups if x.output is end.value]
+        search = _Search(lookups, users, exact)
+        for end in search.ends():
+            plain = (_masked(x, search.masked(x.output)) for x in lookups if x.output is end.value)
+            found += [_bag(end, lookups[0])] if end.parents else plain
     for index, use in enumerate(found):
         if isinstance(use, Lookup):
             found[index] = dataclasses.replace(use, gain=use.gain * abs(constant_after(use.output, users)))
@@ -84,6 +87,19 @@ class _Search:
             if not late:
                 return [sums for value, sums in found.items() if value in stops]
             stops |= late
+
+    def masked(self, value: Value) -> Sums:
+        """A lookup's output after the data that multiplies it, if nothing reads it before that."""
+        sums = last = self.starts[value]
+        while len(users := self.after[sums.value]) == 1 and (step := users[0].producer):
+            keeps_rows = step.name in (*UNCHANGED, *ELEMENTWISE) and users[0].shape == value.shape
+            after = after_step(step, users[0], {sums.value: sums}) if keeps_rows else None
+            if not after or after.maps or not after.is_exact or len(after.parents) > 1:
+                break
+            if any("params" in operand.origins for operand in after.operands):
+                break
+            sums, last = after, after if any(operand.is_data for operand in after.operands) else last
+        return last
 
     def _follow(self, stops: set[Value]) -> tuple[dict[Value, Sums], dict[Value, Sums]]:
         """The values that the rows reach, and those among them from which they go on."""
@@ -138,8 +154,8 @@ def _accumulates(body: Body, position: int) -> bool:
 
 def _crossed(value: Value, parents: Sequence[Sums]) -> Sums | None:
     """A value at the edge of a scan, a cond or a remat."""
-    ties = [across(parent.value, value, parent.ties) for parent in parents]
-    shape, depth = untied_shape(value.tap_shape, ties[0]), len(value.body.loops)
+    moves = [functools.partial(across, parent.value, value) for parent in parents]
+    shape, depth = untied_shape(value.tap_shape, moves[0](parents[0].ties)), len(value.body.loops)
     owner = value.producer or value.body.step
     ran = (value.body.ran,) if owner and owner.name == "cond" and not value.producer else ()
 
@@ -160,8 +176,8 @@ def _crossed(value: Value, parents: Sequence[Sums]) -> Sums | None:
     if any(len(parent.shape) < len(shape) and not may_repeat(parent) for parent in parents):
         return None
     if any(len(parent.shape) > len(shape) for parent in parents):
-        return following(value, ties, parents, listing=listing, stage=Stage.SUMMED, pools=True)
-    return following(value, ties, parents, listing=listing, operands=ran)
+        return following(value, parents, moves, listing=listing, stage=Stage.SUMMED, pools=True)
+    return following(value, parents, moves, listing=listing, operands=ran)
 
 
 def _looked_up(lookups: Sequence[Lookup]) -> Sums:
@@ -194,6 +210,20 @@ def _looked_up(lookups: Sequence[Lookup]) -> Sums:
     )
 
 
+def _masked(lookup: Lookup, masked: Sums) -> Lookup:
+    """`lookup`, without the ids whose rows are multiplied by zero."""
+    if not masked.parents or lookup.kind == "bag":
+        return lookup
+    bag = _bag(masked, lookup)
+
+    def entries(taps: Taps) -> Entries:
+        found = lookup.entries(taps)
+        is_read = (bag.entries(taps).weights.reshape(lookup.num_rows, -1) != 0).any(1)
+        return found._replace(ids=jnp.where(is_read, found.ids, lookup.folding.shape[1]))
+
+    return dataclasses.replace(lookup, entries=entries, operands=bag.operands)
+
+
 def _bag(end: Sums, like: Lookup) -> Lookup:
     """The layer whose output is `end`, for the table and the columns of `like`."""
     assert like.features is not None
@@ -219,14 +249,17 @@ def _bag(end: Sums, like: Lookup) -> Lookup:
         ids = jnp.where(ids > 0, ids - 1, like.folding.shape[1])
         return Entries(ids, weights, rows - 1, examples_of(rows - 1, count, examples))
 
+    def in_order(matrix: jax.Array) -> jax.Array:
+        return loops_last(matrix.reshape(*end.shape, -1)).reshape(count, -1)
+
     def by_rows(array: jax.Array) -> jax.Array:
-        return loops_last(tied_last(array, end.ties).reshape(*end.shape, -1)).reshape(count, -1)
+        return in_order(tied_last(array, end.ties))
 
     def gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
-        matrix = by_rows(widened(cotangent))
-        for back in reversed(end.maps):
-            matrix = back(taps, matrix)
-        return columns(matrix.reshape(count, *features.shape))[0] * features.gain
+        matrix = tied_last(widened(cotangent), end.ties)
+        for own in reversed(end.maps):
+            matrix = in_groups(functools.partial(own.back, taps), matrix, own.varies, end.ties)
+        return columns(in_order(matrix).reshape(count, *features.shape))[0] * features.gain
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
         found = entries(taps)

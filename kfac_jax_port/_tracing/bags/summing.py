@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port._tracing.bags import listing as lists
-from kfac_jax_port._tracing.bags.commuting import scales_features, shared_map
+from kfac_jax_port._tracing.bags.commuting import mapped
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.moving import gathered, move
 from kfac_jax_port._tracing.bags.sums import Passage, Stage, Sums, may_repeat
@@ -30,18 +30,18 @@ def after_step(step: Step, value: Value, known: Mapping[Value, Sums]) -> Sums | 
     rule = move if step.name in (*UNCHANGED, *MOVES) else _RULES.get(step.name)
     if rule is None or not value.is_float or not value.tap_size:
         return None
-    return rule(Passage(step, value, parents)) or shared_map(Passage(step, value, parents))
+    at = Passage(step, value, parents)
+    return (mapped(at) or rule(at)) if step.name == "concatenate" else (rule(at) or mapped(at))
 
 
 class _Weights:
-    """An operand that multiplies the rows. Where it differs by feature, as in dropout, its RMS counts."""
+    """An operand that multiplies the rows. A mask that differs by feature, as dropout's, counts by its RMS."""
 
     def __init__(self, at: Passage, side: int) -> None:
         self.value, self.ties, self.shape = at.step.inputs[side], at.ties_of(side), at.shape_of(side)
         self.is_learned = "params" in self.value.origins
         self.is_exact = is_constant_along(self.value, self.ties)
-        # One that is learned and differs by feature or by sum is another layer's output, or a kernel.
-        self.fits = not self.is_learned or self.is_exact
+        self.fits = self.is_exact or (not self.is_learned and _is_mask(self.value))
 
     def read(self, taps: Taps, fn: Callable[[jax.Array], jax.Array] = widened) -> jax.Array:
         matrix = tied_last(fn(taps[self.value]), self.ties)
@@ -59,6 +59,18 @@ class _Weights:
         return at.result(listing, stage=stage, pools=pools, is_exact=is_exact, operands=(self.value,))
 
 
+def _is_mask(value: Value) -> bool:
+    """Whether it is made of flags, and at most scaled."""
+    step = value.producer
+    if not value.shape or value.aval.dtype == bool:
+        return True
+    return (
+        step is not None
+        and step.name in (*UNCHANGED, *MOVES, "mul", "div")
+        and all(map(_is_mask, step.inputs))
+    )
+
+
 def _add(at: Passage) -> Sums | None:
     signs = [-1 if (at.step.name, side) in (("sub", 1), ("neg", 0)) else 1 for side in at.parents]
 
@@ -74,9 +86,11 @@ def _add(at: Passage) -> Sums | None:
 
 
 def _multiply(at: Passage) -> Sums | None:
-    if len(at.parents) > 1 or (at.step.name, at.side) == ("div", 1) or scales_features(at):
+    if len(at.parents) > 1 or (at.step.name, at.side) == ("div", 1):
         return None
     weights = _Weights(at, 1 - at.side)
+    if weights.is_learned and at.ties and weights.value.tap_size == 1:
+        return None  # as a map, it leaves the step what it is with the factor after the sum
 
     def listing(taps: Taps, parent: Listing) -> Listing:
         factor = weights.read(taps, lambda x: 1 / widened(x) if at.step.name == "div" else widened(x))

@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,24 @@ class Stage(enum.IntEnum):
     IN_USE = enum.auto()  # summed, and then given to a layer
 
 
+@dataclasses.dataclass(frozen=True)
+class Map:
+    """A linear map that the features went through. Rows can share a bag only if it was the same for them."""
+
+    key: Hashable
+    varies: Ties  # the digits along which it differs, tied to its operand's rows
+    back: Callable[[Taps, jax.Array], jax.Array] = dataclasses.field(compare=False)  # as for `in_groups`
+
+
+def carried(maps: Sequence[Map], move: Callable[[Ties], Ties]) -> tuple[Map, ...] | None:
+    moved = tuple(dataclasses.replace(own, varies=move(own.varies)) for own in maps)
+    return (
+        moved
+        if all(tied_size(a.varies) == tied_size(b.varies) for a, b in zip(maps, moved, strict=True))
+        else None
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sums:
     """Such a value, plus anything that does not come from these rows."""
@@ -37,19 +56,22 @@ class Sums:
     pools: bool = False  # its step is part of a bag, and not just what happens to follow one
     is_exact: bool = True  # each term has one weight for all features
     ragged: frozenset[Value] = frozenset()  # the sums of unequal lengths that are among its terms
-    # Maps that all rows go through commute with the sums. These take a cotangent back through each.
-    maps: tuple[Callable[[Taps, jax.Array], jax.Array], ...] = ()
+    maps: tuple[Map, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
         return untied_shape(self.value.tap_shape, self.ties)
 
 
-def following(value: Value, ties: Sequence[Ties], parents: Sequence[Sums], **fields: Any) -> Sums | None:
-    """`value`, if its parents' features arrive whole and at the same `ties`."""
+def following(
+    value: Value, parents: Sequence[Sums], moves: Sequence[Callable[[Ties], Ties]], **fields: Any
+) -> Sums | None:
+    """`value`, if its parents' features and maps arrive whole and alike, by each one's `moves`."""
+    ties = [move(parent.ties) for parent, move in zip(parents, moves, strict=True)]
+    maps = {carried(parent.maps, move) for parent, move in zip(parents, moves, strict=True)}
     ragged = [key for parent in parents for key in parent.ragged]
     size = tied_size(parents[0].ties)
-    if len({*ties}) > 1 or len({own.maps for own in parents}) > 1 or len(ragged) > len({*ragged}):
+    if len({*ties}) > 1 or len(maps) > 1 or None in maps or len(ragged) > len({*ragged}):
         return None
     count = math.prod(untied_shape(value.tap_shape, ties[0]))
     if tied_size(ties[0]) != size or count * size != value.tap_size:
@@ -58,7 +80,7 @@ def following(value: Value, ties: Sequence[Ties], parents: Sequence[Sums], **fie
         "stage": max(parent.stage for parent in parents),
         "is_exact": all(parent.is_exact for parent in parents),
         "ragged": frozenset(ragged),
-        "maps": parents[0].maps,
+        "maps": maps.pop(),
     }
     return Sums(value, ties[0], parents=tuple(parents), **(inherited | fields))
 
@@ -73,14 +95,16 @@ class Passage:
 
     def __init__(self, step: Step, value: Value, parents: dict[int, Sums]) -> None:
         self.step, self.value, self.parents, self.params = step, value, parents, step.params
-        self.arrived = [through(step, side, value, own.ties) for side, own in parents.items()]
-        self.ties, self.depth = self.arrived[0], len(value.body.loops)
-        self.shape = untied_shape(value.tap_shape, self.ties)
+        self.moves = {side: functools.partial(through, step, side, value) for side in parents}
         self.side, self.first = next(iter(parents.items()))
+        self.ties, self.depth = self.moves[self.side](self.first.ties), len(value.body.loops)
+        self.shape = untied_shape(value.tap_shape, self.ties)
         self.stage = max(own.stage for own in parents.values())
 
     def result(self, listing: Callable[..., Listing], **fields: Any) -> Sums | None:
-        return following(self.value, self.arrived, [*self.parents.values()], listing=listing, **fields)
+        return following(
+            self.value, [*self.parents.values()], [*self.moves.values()], listing=listing, **fields
+        )
 
     def ties_of(self, side: int) -> Ties:
         return through(self.step, side, self.value, self.ties, backward=True)
