@@ -238,6 +238,7 @@ def test_a_constant_on_the_rows_counts_before_or_after_a_mask_or_a_remat():
         lambda t, b: 8 * t[b["ids"]] * b["weights"][..., None],
         lambda t, b: t[b["ids"]] * b["weights"][..., None] * 8,
         lambda t, b: jax.checkpoint(lambda t: t[b["ids"]])(t) * 8 * b["weights"][..., None],
+        lambda t, b: (t[b["ids"].T] * b["weights"].T[..., None]).swapaxes(0, 1) * 8,
     ]
     assert_step_alike(forms, batches(6))
 

@@ -45,7 +45,7 @@ _FOLDS: dict[str, Any] = {
 def constant_after(value: Value, users: Users) -> float:
     """The product of the constants that multiply `value` while it is only moved, masked and added to."""
     gain = 1.0
-    while len(after := users.get(value, ())) == 1:
+    while len(after := users.get(value, [])) == 1:
         step = after[0].producer
         if step is None and len(after[0].sources) > 1:  # a scan's carry
             break

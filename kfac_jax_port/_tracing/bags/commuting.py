@@ -94,8 +94,10 @@ def _added_up(at: Passage) -> Sums | None:
     def listing(_: Taps, old: Listing) -> Listing:
         return lists.summed(old, [axis + at.depth for axis in at.params["axes"]])
 
-    rows_too = {"stage": Stage.SUMMED, "pools": True} if math.prod(at.first.shape) > at.value.tap_size else {}
-    return None if at.ties else _result(at, (), "sum", back, listing=listing, **rows_too)
+    fields: dict[str, Any] = {"listing": listing}
+    if math.prod(at.first.shape) > at.value.tap_size:  # it adds up rows too
+        fields |= {"stage": Stage.SUMMED, "pools": True}
+    return None if at.ties else _result(at, (), "sum", back, **fields)
 
 
 def _joined(at: Passage) -> Sums | None:

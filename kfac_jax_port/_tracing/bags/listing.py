@@ -50,17 +50,18 @@ def moved(fn: Callable[..., jax.Array], listings: Sequence[Listing], shapes: Seq
     for key, (_, _, flat) in {key: own for listing in listings for key, own in listing.items()}.items():
         parts = [listing.get(key) for listing in listings]
         length = max(own.ids.shape[-1] for own in parts if own)
-        filled = [_filled(own, (*shape, length)) for own, shape in zip(parts, shapes, strict=True)]
+        dtype = jnp.result_type(*(own.weights for own in parts if own))
+        filled = [_filled(own, (*shape, length), dtype) for own, shape in zip(parts, shapes, strict=True)]
         ids, weights = (jax.vmap(fn, -1, -1)(*arrays) for arrays in zip(*filled, strict=True))
         result[key] = Lists(ids, weights, flat)
     return result
 
 
-def _filled(own: Lists | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def _filled(own: Lists | None, shape: Shape, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     if own is None:
-        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, dtype)
     gaps = [(0, size - present) for size, present in zip(shape, own.ids.shape, strict=True)]
-    return jnp.pad(own.ids, gaps), jnp.pad(own.weights, gaps)
+    return jnp.pad(own.ids, gaps), jnp.pad(own.weights.astype(dtype), gaps)
 
 
 def weighed(listing: Listing, fn: Callable[[jax.Array], jax.Array]) -> Listing:

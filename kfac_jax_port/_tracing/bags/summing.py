@@ -35,7 +35,7 @@ def after_step(step: Step, value: Value, known: Mapping[Value, Sums]) -> Sums | 
 
 
 class _Weights:
-    """An operand that multiplies the rows. A mask that differs by feature, as dropout's, counts by its RMS."""
+    """What multiplies the rows. A mask that differs by feature, as dropout's, counts by its RMS."""
 
     def __init__(self, at: Passage, side: int) -> None:
         self.value, self.ties, self.shape = at.step.inputs[side], at.ties_of(side), at.shape_of(side)
