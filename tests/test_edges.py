@@ -93,20 +93,20 @@ def test_the_library_never_cuts_a_batchs_integers_itself():
 @pytest.mark.parametrize(
     ("offsets", "traced"),
     [
-        ([2, 3], [3, 4 + 5]),
-        ([0, 3, 1], [1, 2 + 3, 4 + 5]),
-        ([0, 2, 9], [1 + 2, 3 + 4 + 5, 0]),
-        ([-1, 2], [3, 12]),
+        ([2, 3], [np.nan, 4 + 5]),
+        ([0, 3, 1], [np.nan] * 3),
+        ([0, 2, 9], [1 + 2, np.nan, np.nan]),
+        ([-1, 2], [np.nan, 12]),
     ],
 )
-def test_bad_offsets_are_refused_or_under_jit_clipped_and_sorted(offsets, traced):
+def test_bad_offsets_are_refused_or_under_jit_give_nan(offsets, traced):
     def pooled(offsets):
         return kj.embedding_bag(TABLE, jnp.arange(5), offsets=offsets)[:, 0]
 
     for known in (offsets, jnp.array(offsets)):
         with pytest.raises(ValueError, match=r"`offsets` is \[.*ascend from 0"):
             pooled(known)
-    assert jax.jit(pooled)(jnp.array(offsets)).tolist() == traced
+    np.testing.assert_array_equal(jax.jit(pooled)(jnp.array(offsets)), traced)
 
 
 @pytest.mark.parametrize("rows", [3, 100_000], ids=["short", "long"])

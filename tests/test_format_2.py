@@ -13,8 +13,9 @@ from flax import nnx, serialization
 import kfac_jax_port as kj
 from kfac_jax_port import _rules
 from kfac_jax_port._optimizer.state import entries
-from tests import stored, stored_2
+from tests import stored, stored_2, stored_biases
 from tests.stored import AFTER, DATA, small, with_gain
+from tests.support import decayed_counts, make_step
 
 WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_2_went_on_to.msgpack").read_bytes())
 PACKED = (DATA / "kfac_format_2.msgpack").read_bytes()
@@ -89,3 +90,17 @@ def test_a_stored_operator_solves_as_a_fresh_one():
         pickle.loads((DATA / "kfac_format_2_fisher.pickle").read_bytes()).merge(fresh),
     ):
         chex.assert_trees_all_close(operator.solve(small(), 0.1), fresh.solve(small(), 0.1), atol=1e-4)
+
+
+def test_a_matrix_of_biases_that_had_a_tables_block_starts_again():
+    raw = serialization.msgpack_restore((DATA / "kfac_format_2_biases.msgpack").read_bytes())
+    tx, loss_fn, params = stored_biases.TX, stored_biases.loss_fn, raw["params"]
+    state = kj.migrate(raw["state"], tx.init(params))
+    assert entries(state.starts)["b"].rule == entries(state.starts)["c"].rule == "vector"
+    np.testing.assert_array_equal(decayed_counts(state, "table") > 0, True)
+    step, losses = make_step(tx, loss_fn), []
+    for _ in range(4):
+        params, state, loss = step(params, state, stored_biases.IDS)
+        losses.append(loss)
+    assert (np.diff(losses) < 0).all() and kj.diagnostics(state)["steps"] == 9
+    assert all((params[name] != raw["params"][name]).all() for name in "bc")

@@ -6,12 +6,14 @@ at zero, which stands for unknown, so the first step has the size of the rate, a
 
 import json
 
+import jax
 import numpy as np
 
-from kfac_jax_port._optimizer.flat import FORMAT_2, FORMAT_3, Flat, Reader, below
+from kfac_jax_port._optimizer.flat import FORMAT_2, FORMAT_3, Flat, Reader, below, index_of
 from kfac_jax_port._optimizer.state import Entry
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.table import Row
+from kfac_jax_port._trees import name_of
 
 _TOOK_AVERAGE = {"orthogonal": "kronecker", "elementwise": "vector"}  # and the rules that they are now
 _CARRIED = ("refreshes", "age", "noise")  # of a history; its norms had other units
@@ -64,3 +66,24 @@ def _added(stored: Flat, entry: Entry) -> Flat:
         added |= {("gram", "matrix"): zeros(side, side), ("gram", "norm"): zeros()}
     flat: Flat = {("histories", entry.stack, key): np.asarray(x) for key, x in history.items()}
     return flat | {("stacks", entry.stack, *path): x for path, x in added.items()}
+
+
+def with_biases_anew(stored: Flat, like: Flat) -> Flat:
+    """Formats 1 and 2 took a matrix of biases for a table. Its block starts again, as from `init`."""
+    old, new = index_of(stored), index_of(like)
+    for name, entry in new.items():
+        if name not in old or (old[name].rule, entry.rule) != ("table", "vector"):
+            continue
+        was, stack = old.pop(name), f"{name} anew"
+        is_alone = all(other.stack != was.stack for other in old.values())
+        gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
+        gone += [("stacks", was.stack), ("histories", was.stack)] if is_alone else []
+        stored = {p: x for p, x in stored.items() if not any(p[: len(root)] == root for root in gone)}
+        stored["starts", json.dumps(entry._replace(stack=stack))] = None
+        for path, leaf in like.items():
+            fresh = np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+            if path[0] in ("stacks", "histories") and path[1] == entry.stack:
+                stored[path[0], stack, *path[2:]] = fresh
+            elif path[0] == "velocity" and name_of(path[1:]).removesuffix("/value") == name:
+                stored[path] = fresh
+    return stored

@@ -11,7 +11,7 @@ from kfac_jax_port._optimizer import pickles
 from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._optimizer.flat import FORMAT_1, FORMAT_2, FORMAT_3, Flat, Path, Reader, below
 from kfac_jax_port._optimizer.format_1 import from_format_1
-from kfac_jax_port._optimizer.format_2 import from_format_2
+from kfac_jax_port._optimizer.format_2 import from_format_2, with_biases_anew
 from kfac_jax_port._optimizer.growth import Growth
 from kfac_jax_port._optimizer.refill import refilled
 from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
@@ -97,7 +97,7 @@ def _check_format(source: Flat, root: Path) -> None:
 def _in_format_3(stored: Flat, like: Flat) -> Flat:
     if below(stored, FORMAT_1):
         stored = from_format_1(stored, like)
-    return from_format_2(stored) if below(stored, FORMAT_2) else stored
+    return with_biases_anew(from_format_2(stored), like) if below(stored, FORMAT_2) else stored
 
 
 def _placed(value: Any, like: Any, name: str) -> Any:
