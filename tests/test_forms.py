@@ -364,3 +364,21 @@ def test_it_does_not_matter_where_a_stock_loss_has_its_constants(name):
     (loss, scale), w, x = HALVES[name], normal(1, 2), normal(0, 5, 2)
     ours = dense_fisher(lambda w, x: loss(x + w), w, x)
     np.testing.assert_allclose(ours, scale * (x + w).T @ (x + w), rtol=1e-6)
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_small_learned_weights_do_not_lengthen_the_tables_step(by_hand):
+    ids = np.arange(12).reshape(3, 4)
+
+    def loss_fn(p, ids):
+        weights = jnp.broadcast_to(p["weights"], ids.shape)
+        bags = (
+            POOLS["einsum"](p["table"][ids], weights)
+            if by_hand
+            else kj.embedding_bag(p["table"], ids, weights)
+        )
+        return kj.losses.l2_loss(bags - 1).mean()
+
+    params, tx = {"table": jnp.zeros((12, 2)), "weights": jnp.full(4, 1e-3)}, kj.kfac(0.03, loss_fn, ids)
+    updates, _ = jax.jit(tx.update)(jax.grad(loss_fn)(params, ids), tx.init(params), params, batch=ids)
+    np.testing.assert_allclose(updates["table"], 3 * 0.03, rtol=1e-3)  # as for a plain lookup

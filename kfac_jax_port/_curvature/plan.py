@@ -128,7 +128,9 @@ def make_plan(
 
 
 def _reads_data(layer: Layer) -> bool:
-    return isinstance(layer, Lookup) or not any("params" in value.origins for value in layer.operands)
+    if isinstance(layer, Lookup):
+        return not layer.is_learned
+    return not any("params" in value.origins for value in layer.operands)
 
 
 def _usage(uses: list[Use], estimator: str) -> _Usage:

@@ -51,6 +51,7 @@ class _Tables(NamedTuple):
     rows: jax.Array  # this and the next two are as in `TableMoments`
     total: jax.Array
     entries: jax.Array
+    least_trace: jax.Array  # of A
     absolute: jax.Array  # what absolute damping adds to a count
     output_mean: jax.Array
     lookup_square: jax.Array
@@ -157,6 +158,8 @@ class Table(MeasuredRule[LookupState]):
         fade = fade_out_noise(context.norms.wholes[self.name] * unit, factors.root(history.noise * entries))
         return _Tables(
             *state.statistics[1:],
+            # A bag's learned weights grow while the table steps, like a layer's learned input.
+            jnp.array([settings.LEAST_INPUT * (not b.reads_data) for b in self.blocks], self.block.dtype),
             inverses.shift * inverses.input_mean * state.statistics.rows,
             inverses.output_mean,
             state.lookup_square,
@@ -218,7 +221,7 @@ def _row_scales(
 
     weights = jnp.where(visited, factors.ratio(one, size * count), 0)
     trace = jnp.where(tables.total > 0, factors.ratio(tables.total, tables.rows), 1)  # of A
-    changes = squares * weights * spread(trace / pack.rows.shape[1])
+    changes = squares * weights * spread(jnp.maximum(trace, tables.least_trace) / pack.rows.shape[1])
     now = factors.root(factors.ratio(total(changes), total(visited.astype(changes.dtype))))
     typical = running_rms(tables.typical_step, now, tables.share)
     # A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam.

@@ -200,6 +200,7 @@ def bag(step: Step, view: View) -> Lookup | str:
         pooling.num_bags,
         entry_gradients,
         (source,) if reads_table else (),
+        is_learned="params" in weights.origins,
         is_padded=not (bags or output.body.loops),
         features=None if reads_table else table.features([1]),
     )

@@ -87,6 +87,7 @@ class Lookup:
     features: Features | None = None  # if its output is linear in the table, and so may go into a bag
     as_bias: Linear | None = None  # if it adds one fixed row
     gain: float = 1.0  # the size of the constants that multiply the rows, before and after the lookup
+    is_learned: bool = False  # the entries' weights depend on parameters
 
 
 Layer = Linear | Lookup

@@ -47,6 +47,7 @@ def looked_up(lookups: Sequence[Lookup]) -> Sums:
         lambda taps: lists.added([one(taps, lookup) for lookup in lookups]),
         operands=tuple(operand for lookup in lookups for operand in lookup.operands),
         ragged=frozenset() if first.is_padded else frozenset([value]),
+        is_learned=first.is_learned,
     )
 
 
@@ -94,7 +95,7 @@ def as_bag(end: Sums, like: Lookup) -> Lookup:
     operands = tuple(dict.fromkeys(operand for sums in order for operand in sums.operands))
     readers = (operands, entries, gradients, by_rows)
     bag = Lookup(like.name, value, "bag", like.folding, *readers, count, examples, entry_gradients)
-    return dataclasses.replace(bag, is_padded=not end.ragged, gain=like.gain)
+    return dataclasses.replace(bag, is_padded=not end.ragged, gain=like.gain, is_learned=end.is_learned)
 
 
 def as_masked_lookup(end: Sums, lookup: Lookup) -> Lookup:

@@ -56,7 +56,8 @@ class _Weights:
         stage = max(at.stage, Stage.WEIGHED) if is_plain or at.stage < Stage.FUSED else Stage.IN_USE
         pools = stage == Stage.SUMMED or (stage == Stage.FUSED and static_scalar(self.value) is None)
         is_exact = self.is_exact and all(own.is_exact for own in at.parents.values())
-        return at.result(listing, stage=stage, pools=pools, is_exact=is_exact, operands=(self.value,))
+        fields = {"is_exact": is_exact, "is_learned": self.is_learned, "operands": (self.value,)}
+        return at.result(listing, stage=stage, pools=pools, **fields)
 
 
 def _is_mask(value: Value) -> bool:
@@ -144,6 +145,7 @@ def _contract(at: Passage) -> Sums | None:
     if not weights.fits or (repeats and (weights.is_learned or not may_repeat(at.first))):
         return None
     fields = {"is_exact": weights.is_exact and at.first.is_exact, "operands": (weights.value,)}
+    fields["is_learned"] = weights.is_learned
     return at.result(
         listing, stage=Stage.SUMMED, pools=terms > 1 or bool(at.ties and contracting[0]), **fields
     )

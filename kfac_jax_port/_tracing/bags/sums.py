@@ -57,6 +57,7 @@ class Sums:
     is_exact: bool = True  # each term has one weight for all features
     ragged: frozenset[Value] = frozenset()  # the sums of unequal lengths that are among its terms
     maps: tuple[Map, ...] = ()
+    is_learned: bool = False  # some weight depends on parameters
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,6 +83,7 @@ def following(
         "ragged": frozenset(ragged),
         "maps": maps.pop(),
     }
+    fields["is_learned"] = fields.get("is_learned") or any(parent.is_learned for parent in parents)
     return Sums(value, ties[0], parents=tuple(parents), **(inherited | fields))
 
 
