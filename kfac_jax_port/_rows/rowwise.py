@@ -51,19 +51,23 @@ def check_row_wise(call: Call, lengths: dict[str, int], init: Any) -> None:
     parameters = [Value(sources=frozenset([COPY]))] * len(init.in_avals)
     starts = dict(zip(paths, follow(init, parameters), strict=True))
     slots = {name: len(rows) for name, rows in named(call.grads).items() if name in lengths}
-    try:
-        on_rows = _read(call, slots, starts)
-    except (TypeError, ValueError) as error:
-        if _indexes_rows(call.state):
-            raise
-        _read(call, lengths, starts)  # if this fails too, the rows are not to blame
-        raise _refusal(lengths, "it holds or expects arrays that fit whole tables only") from error
+
+    def read(counts: dict[str, int]) -> _Results:
+        try:
+            return _read(call, slots | counts, starts)
+        except (TypeError, ValueError) as error:
+            if _indexes_rows(call.state):
+                raise
+            _read(call, lengths, starts)  # if this fails too, the rows are not to blame
+            raise _refusal(lengths, "it holds or expects arrays that fit whole tables only") from error
+
+    on_rows = read({})
     # What is computed from `touched_ids` knows that it has some rows only, and is taken at its word.
     few = {name: max(slots[name], 2) for name in slots if IDS not in on_rows["update", name].sources}
     if slots | few != slots:  # the axis of a lone row cannot be told from any other of length 1
-        on_rows = _read(call, slots | few, starts)
+        on_rows = read(few)
     others = {name: _other(few[name], lengths[name]) for name in few}
-    on_tables = _read(call, slots | others, starts) if others else on_rows
+    on_tables = read(others) if others else on_rows
     for key, value in on_tables.items():
         if fault := _fault(key, value, on_rows[key], call, on_tables):
             raise _refusal(lengths, fault)
