@@ -30,7 +30,7 @@ def may_be_sharded(table: jax.Array) -> bool:
     return jax.device_count() > 1 or jax.typeof(table).sharding.mesh.size > 1
 
 
-def _mesh_of(tree: PyTree) -> Any:
+def mesh_of(tree: PyTree) -> Any:
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
@@ -40,7 +40,7 @@ def auto_sharded(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) ->
 
     The results are replicated, unless `specs` says otherwise. `fn` must not close over arrays.
     """
-    mesh = _mesh_of(args)
+    mesh = mesh_of(args)
     if not mesh.explicit_axes:
         return fn(*args)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -50,7 +50,7 @@ def auto_sharded(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) ->
 
 def batch_splits(batch: PyTree, params: PyTree) -> Iterator[PyTree]:
     """The batch's shapes, split over each explicit axis of the parameters' mesh in turn, and over all."""
-    mesh = _mesh_of([leaf for leaf in jax.tree.leaves(params) if is_array(leaf)])
+    mesh = mesh_of([leaf for leaf in jax.tree.leaves(params) if is_array(leaf)])
 
     def split(axes: tuple[str, ...], leaf: Any) -> Any:
         devices = math.prod(mesh.shape[axis] for axis in axes)

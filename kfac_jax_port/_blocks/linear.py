@@ -42,7 +42,7 @@ def multiplier_sums(layer: Linear, taps: Taps, live: jax.Array) -> tuple[jax.Arr
 
 def input_totals(layer: Linear, taps: Taps, live: jax.Array, fn: _OfEntries) -> jax.Array:
     """The sum of `fn(a)` over the live rows."""
-    return _over_chunks(layer, taps, live, lambda a, live: jnp.where(live[..., None], fn(a), 0).sum(1))
+    return over_chunks(layer, taps, live, lambda a, live: jnp.where(live[..., None], fn(a), 0).sum(1))
 
 
 def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool) -> tuple[jax.Array, ...]:
@@ -53,12 +53,12 @@ def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: boo
             inputs = jax.lax.pad(inputs, jnp.ones((), inputs.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
         return factors.second_moment(jnp.where(live[..., None], inputs, 0), full)
 
-    moment = _over_chunks(layer, taps, live, of)
+    moment = over_chunks(layer, taps, live, of)
     rows = moment[(..., *[-1] * (moment.ndim - 1))] if bias else live.sum(1, dtype=moment.dtype)
     return in_all_groups(layer, moment), in_all_groups(layer, rows)
 
 
-def _over_chunks(layer: Linear, taps: Taps, live: jax.Array, of: Callable[..., jax.Array]) -> jax.Array:
+def over_chunks(layer: Linear, taps: Taps, live: jax.Array, of: Callable[..., jax.Array]) -> jax.Array:
     """`of(inputs, live)`, which is a sum over rows."""
     assert layer.inputs is not None
     if not (chunks := layer.chunks):

@@ -101,7 +101,7 @@ class Activations(NamedTuple):
                 return factors.second_moment(jnp.where(live[..., None], inputs, 0), full=True)
 
             guess = self._mean(linear.input_totals, layer, live)
-            moment = self.total([linear._over_chunks(layer, self.taps, live, shifted_moment)])
+            moment = self.total([linear.over_chunks(layer, self.taps, live, shifted_moment)])
             rows = moment[:, -1, -1]
             error = factors.ratio(moment[:, -1, :-1], rows[:, None])  # the guess is a long sum, so it has one
             squares, mean = moment[:, :-1, :-1] - rows[:, None, None] * factors.outer(error), guess + error

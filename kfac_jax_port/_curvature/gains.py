@@ -18,13 +18,16 @@ from kfac_jax_port._trees import Leaves
 _MASKED = -1e4  # a logit at or below this is a mask, whose size means nothing
 
 
+def wanting_gains(plan: Plan) -> list[str]:
+    return [rule.name for rule in plan.rules if rule.block.layer == "unknown" and rule.takes_gains]
+
+
 def gains(plan: Plan) -> Leaves:
     """For the fallbacks that meet the data elementwise: the RMS change there, for a unit of each entry.
 
     They are measured on every step, since a temperature's changes as fast as the temperature does.
     """
-    names = [rule.name for rule in plan.rules if rule.block.layer == "unknown" and rule.takes_gains]
-    found = {name: find_meetings(plan.program, plan.program.params[name]) for name in names}
+    found = {name: find_meetings(plan.program, plan.program.params[name]) for name in wanting_gains(plan)}
     return {name: _gain(plan.program, plan.program.params[name], x) for name, x in found.items() if x.steps}
 
 

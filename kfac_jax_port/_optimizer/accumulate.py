@@ -14,7 +14,16 @@ from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, w
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
 from kfac_jax_port._rows import RowSparse, first_occurrence, is_row_sparse, take_rows, write_rows
-from kfac_jax_port._trees import Leaves, PyTree, is_placeholder, is_trainable, named, replace, working_dtype
+from kfac_jax_port._trees import (
+    Leaves,
+    PyTree,
+    is_placeholder,
+    is_trainable,
+    named,
+    replace,
+    shapes_of,
+    working_dtype,
+)
 
 
 class Touched(NamedTuple):
@@ -140,8 +149,9 @@ def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
             "Write `accumulate(lazy(tx), every)`."
         )
     grads = {n: g for n, g in named(updates, is_row_sparse).items() if is_row_sparse(g) or n in state.sums}
-    shapes = ({name: getattr(x, "shape", ()) for name, x in own.items()} for own in (state.sums, grads))
-    check_same_shapes(next(shapes), next(shapes), "the gradients", "the parameters given to `init`")
+    check_same_shapes(
+        shapes_of(state.sums), shapes_of(grads), "the gradients", "the parameters given to `init`"
+    )
     return grads
 
 

@@ -15,8 +15,7 @@ from kfac_jax_port._tracing import Program
 
 def on_any_replica(flags: jax.Array, program: Program) -> jax.Array:
     """Which of the replicated `flags` are true on some device of this run."""
-    mesh = jax.typeof(flags).sharding.mesh
-    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    mesh = placement.mesh_of(flags)
     if mesh.empty and program.axis_name is None and jax.device_count() > 1:
         return _over_the_batch(flags, program)
     several = [axis for axis in mesh.axis_names if mesh.shape[axis] > 1]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._curvature.gains import wanting_gains
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.evidence import Evidence, Statistics, of_batch
@@ -54,13 +55,13 @@ class Tallying(NamedTuple):
 
 def empty_tally(plan: Plan, params: Leaves, state: KfacState) -> Tally:
     kept = {s.name: (state.stacks[s.name].statistics, state.histories[s.name].noise) for s in plan.measured}
-    lookups, gains = {}, {}
+    lookups, gains, wanting = {}, {}, wanting_gains(plan)
     for rule in plan.rules:
         name, block, layer = rule.name, rule.block, plan.layers[rule.name][0]
         if block.is_table and isinstance(layer, Lookup):
             shape = layer.folding.shape[1], 2
             lookups[name] = placement.row_zeros(params[name], shape, block.dtype, block.can_grow)
-        elif block.layer == "unknown" and rule.takes_gains:
+        elif name in wanting:
             gains[name] = placement.zeros_like(params[name], block.dtype)
     counters = (jnp.zeros((), jnp.int32) for _ in range(2))
     return Tally._make([*counters, jax.tree.map(jnp.zeros_like, kept), lookups, gains])
