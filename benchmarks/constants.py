@@ -17,7 +17,7 @@ from benchmarks import cases
 from benchmarks.data import DataError
 from benchmarks.suite import optimizers, report, store, tasks
 from benchmarks.suite.task import Task
-from kfac_jax_port._rules import settings  # private; this benchmark exists to question it
+from kfac_jax_port import _settings as settings  # private; this benchmark exists to question it
 
 _NEVER = 1e12
 # The value at which each has no effect, or is the same as a constant that is there anyway.

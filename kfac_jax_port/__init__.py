@@ -5,12 +5,12 @@ import typing as _typing
 
 from kfac_jax_port import losses, sparse, wals
 from kfac_jax_port._bag import embedding_bag
-from kfac_jax_port._curvature.describe import Description, describe
-from kfac_jax_port._curvature.fisher import fisher
-from kfac_jax_port._curvature.operator import Fisher
+from kfac_jax_port._checkpoints.migrate import migrate
+from kfac_jax_port._fisher.fisher import fisher
+from kfac_jax_port._fisher.operator import Fisher
 from kfac_jax_port._optimizer.accumulate import accumulate
+from kfac_jax_port._optimizer.describe import Description, describe
 from kfac_jax_port._optimizer.diagnostics import diagnostics
-from kfac_jax_port._optimizer.formats import migrate
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
 from kfac_jax_port._rows.layout import RowLayout
 from kfac_jax_port._rows.lazy import lazy

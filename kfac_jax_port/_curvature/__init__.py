@@ -1,1 +1,4 @@
-"""From a loss and a batch to the statistics of each block."""
+"""From the parameters' uses to blocks, and from a batch to their statistics. It knows no rule."""
+
+from kfac_jax_port._curvature.block import Block
+from kfac_jax_port._curvature.moments import Activations, LayerMoments, Moments, OutputMoment, Outputs

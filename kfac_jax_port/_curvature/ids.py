@@ -1,16 +1,15 @@
 """The ids that a batch looks up, and which of them are padding. Only what leads to the ids is run."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._blocks import table
+from kfac_jax_port._curvature import lookups
 from kfac_jax_port._curvature.estimators import loss_weights
 from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._rules.context import BatchIds
 from kfac_jax_port._tracing import Lookup, Taps
 from kfac_jax_port._tracing.evaluate import evaluate, zeros
 from kfac_jax_port._tracing.masks import Masks, is_masked
@@ -18,23 +17,29 @@ from kfac_jax_port._tracing.terms import example_losses
 from kfac_jax_port._trees import concatenated
 
 
+class BatchIds(NamedTuple):
+    """All of a batch's entries in one table, from all devices."""
+
+    ids: jax.Array
+    counts: jax.Array  # what each adds to its id's count
+
+
 def batch_ids(plan: Plan) -> dict[str, BatchIds]:
     def of(layer: Lookup, _: int, taps: Taps) -> BatchIds:
         entries = layer.entries(taps)
-        return BatchIds(entries.ids, table.count_shares(layer, entries))
+        return BatchIds(entries.ids, lookups.count_shares(layer, entries))
 
-    tables = (rule.name for rule in plan.rules if rule.block.is_table)
+    tables = (block.name for block in plan.blocks if block.is_table)
     return _for_each_entry(plan, tables, of, BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32)))
 
 
-def live_ids(plan: Plan, outputs: dict[str, Any] | None) -> dict[str, jax.Array]:
-    """Which of `batch_ids` have any weight in the loss, for the rules that count lookups.
+def live_ids(plan: Plan, tables: Sequence[str], outputs: dict[str, Any] | None) -> dict[str, jax.Array]:
+    """Which of `batch_ids` have any weight in the loss, for these tables.
 
     `outputs` is what a backward pass found. Without one, only the losses' own masks are seen.
     """
-    tables = [block.name for stack in plan.measured if stack.counts_lookups for block in stack.blocks]
     rows = outputs and {name: outputs[name].live for name in tables}
-    is_tagged = {rule.name: rule.block.estimator != "untagged" for rule in plan.rules}
+    is_tagged = {block.name: block.estimator != "untagged" for block in plan.blocks}
     masks, weights = {}, {}
     for kind in {is_tagged[name] for name in tables} if outputs is None else ():
         losses = [step.outputs[0] for step in plan.program.marks] if kind else example_losses(plan.program)
@@ -48,24 +53,24 @@ def live_ids(plan: Plan, outputs: dict[str, Any] | None) -> dict[str, jax.Array]
             live = masks[kind].live_rows(layer, weights[kind])
         else:
             return jnp.ones(len(layer.entries(taps).ids) if layer.kind == "bag" else layer.num_rows, bool)
-        return table.live_entries(layer, layer.entries(taps), live) if layer.kind == "bag" else live
+        return lookups.live_entries(layer, layer.entries(taps), live) if layer.kind == "bag" else live
 
     return _for_each_entry(plan, tables, of, jnp.zeros(0, bool), rows, weights)
 
 
 def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], empty: Any, *args: Any) -> Any:
     """By table, `fn(lookup, its index, the taps, *args)`, joined over the lookups and the devices."""
-    lookups = {name: [use for use in plan.layers[name] if isinstance(use, Lookup)] for name in tables}
-    tapped = [value for own in lookups.values() for use in own for value in use.operands]
+    uses = {name: [use for use in plan.layers[name] if isinstance(use, Lookup)] for name in tables}
+    tapped = [value for own in uses.values() for use in own for value in use.operands]
     taps, axis_name = evaluate(plan.program, tapped, {}), plan.program.axis_name
-    likes = {name: [zeros(use.output) for use in own] for name, own in lookups.items()}
+    likes = {name: [zeros(use.output) for use in own] for name, own in uses.items()}
 
     def inside(arrays: list[Any], likes: Any, empty: Any, *args: Any) -> dict[str, Any]:
         values, found = dict(zip(tapped, arrays, strict=True)), {}
-        for name, own in lookups.items():
+        for name, own in uses.items():
             parts = [fn(use, index, values, *args) for index, use in enumerate(own)]
             parts = [placement.concatenate_across(x, axis_name, likes[name][i]) for i, x in enumerate(parts)]
-            found[name] = jax.tree.map(placement.replicate, concatenated([empty, *parts]))
+            found[name] = jax.tree.map(placement.replicate, concatenated(parts or [empty]))
         return found
 
     return placement.auto_sharded(inside, [taps[value] for value in tapped], likes, empty, *args)

@@ -1,20 +1,13 @@
-"""Choosing each parameter's block from its uses, and each block's rule."""
+"""Choosing each parameter's block from its uses."""
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from kfac_jax_port import _rules
-from kfac_jax_port._blocks import Block
-from kfac_jax_port._curvature.requests import Request
-from kfac_jax_port._rows import pick
-from kfac_jax_port._rules.base import MeasuredRule, Rule
+from kfac_jax_port._curvature.block import Block
+from kfac_jax_port._curvature.requests import DIAGONAL, KRONECKER, NONE, SQUARED, Request
 from kfac_jax_port._tracing import Folding, Layer, Linear, Lookup, Opaque, Program, Use, upstream
 from kfac_jax_port._tracing.bags import with_bags
 from kfac_jax_port._tracing.follow import find_uses
@@ -32,7 +25,7 @@ WIDEST_REQUEST = 8192  # and beyond this it cannot be full at all
 class Plan:
     program: Program
     uses: dict[str, list[Use]]
-    rules: list[Rule]  # one for each block
+    blocks: list[Block]
     layers: dict[str, list[Layer]]  # by block name
     one_batch: bool  # no rule relies on steps to come
 
@@ -40,31 +33,7 @@ class Plan:
     def terms(self) -> dict[str, frozenset[int]]:
         """By block, the terms of the loss that it has a part in."""
         terms, params = list(enumerate(loss_terms(self.program))), self.program.params
-        return {r.name: frozenset(i for i, values in terms if params[r.name] in values) for r in self.rules}
-
-    @functools.cached_property
-    def stacks(self) -> list[Rule]:
-        alike = collections.defaultdict(list)
-        for rule in sorted(self.rules, key=lambda rule: rule.name):
-            alike[type(rule), rule.stack_key(), rule.block.dtype, rule.block.estimator].append(rule.block)
-        return [kind(tuple(blocks)) for (kind, *_), blocks in alike.items()]
-
-    @property
-    def measured(self) -> list[MeasuredRule]:
-        return [stack for stack in self.stacks if isinstance(stack, MeasuredRule)]
-
-    @property
-    def sized(self) -> list[Rule]:
-        return [stack for stack in self.stacks if stack.is_sized]
-
-    def by_block(self, stacks: Sequence[Rule], groups: jax.Array) -> jax.Array:
-        """From a number for each group of `stacks`, each block's sum, in the order of the blocks' names."""
-        places = {name: place for place, name in enumerate(sorted(rule.name for rule in self.rules))}
-        owners = [places[b.name] for stack in stacks for b in stack.blocks for _ in range(b.shape[0])]
-        one_group_each = len(owners) == len(places) and len(stacks) == len(self.stacks)
-        if one_group_each:  # a gather needs no kernel of its own
-            return pick(groups, np.argsort(owners))
-        return jax.ops.segment_sum(groups, np.array(owners, np.int32), len(places))
+        return {b.name: frozenset(i for i, values in terms if params[b.name] in values) for b in self.blocks}
 
 
 class _Usage(NamedTuple):
@@ -82,7 +51,7 @@ def make_plan(
     one_batch: bool = False,
 ) -> Plan:
     """The blocks of the parameters `names`, or of all. With `one_batch`, none relies on steps to come."""
-    marks, fallback = program.marks, "diagonal" if one_batch else "squared_gradient"
+    marks, fallback = program.marks, DIAGONAL if one_batch else SQUARED
     if not marks and estimator in ("exact", "sampled"):
         raise ValueError(
             f"estimator={estimator!r} needs the loss's distribution, but `loss_fn` uses no loss from "
@@ -104,27 +73,27 @@ def make_plan(
             own = estimator if reached or program.params[name] in tagged else "untagged"
             found = reached or [use for use in uses[name] if use.output in in_model]
             if any(isinstance(use, Lookup) for use in found):
-                by_example = requests.get(name, Request()).kind in ("diagonal", "full")
+                by_example = requests.get(name, Request()).by_example
                 found = with_bags(found, readers(bool(reached)), exact=by_example)
             usages[name] = _usage(found, own)
             if not usages[name].layers and set(map(type, uses[name])) == {Lookup}:
                 usages[name] = _Usage("table", [], own, "no gradient reaches its lookups")
 
-    blocks = {
-        n: _block(n, program, usage, requests.get(n, Request()), fallback) for n, usage in usages.items()
-    }
+    def chosen(name: str) -> Request:
+        default = KRONECKER if usages[name].layers else fallback if usages[name].layer == "unknown" else NONE
+        return default if requests.get(name, Request()) == Request() else requests[name]
+
+    blocks = {name: _block(name, program, usage, chosen(name)) for name, usage in usages.items()}
     for name, usage in usages.items():
         bias = _bias_of(usage, usages)
         joins = bias and requests.get(bias.name, Request()) in (Request(), requests.get(name))
-        if bias and joins and (kernel := blocks[name]).kind == "kronecker" and not kernel.flipped:
+        if bias and joins and chosen(name).by_layer and not (kernel := blocks[name]).flipped:
             shapes, foldings = kernel.shapes + blocks.pop(bias.name).shapes, (*kernel.foldings, bias.folding)
             blocks[name] = kernel._replace(names=(name, bias.name), shapes=shapes, foldings=foldings)
     layers = {name: usages[name].layers or [whole(name, program.params[name])] for name in blocks}
     for name in (name for name in blocks if not one_batch):
         blocks[name] = blocks[name]._replace(reads_data=all(map(_reads_data, layers[name])))
-    kinds = [kind for kind in _rules.RULES if not (one_batch and getattr(kind, "counts_lookups", False))]
-    rules = [next(rule for kind in kinds if (rule := kind((block,))).suits()) for block in blocks.values()]
-    return Plan(program, uses, rules, layers, one_batch)
+    return Plan(program, uses, list(blocks.values()), layers, one_batch)
 
 
 def _reads_data(layer: Layer) -> bool:
@@ -164,23 +133,21 @@ def _bias_of(usage: _Usage, usages: Mapping[str, _Usage]) -> Linear | None:
     return biases[0] if theirs and len(theirs.layers) == len(biases) else None
 
 
-def _block(name: str, program: Program, usage: _Usage, request: Request, fallback: str) -> Block:
-    aval, kind = program.params[name].aval, request.kind
-    if kind == "auto":
-        kind = "kronecker" if usage.layers else fallback if usage.layer == "unknown" else "none"
+def _block(name: str, program: Program, usage: _Usage, request: Request) -> Block:
+    aval = program.params[name].aval
     block = Block(
-        kind,
+        request.kind,
         usage.layer,
         (name,),
         (aval.shape,),
         (Folding.flat(aval.shape),),
         working_dtype(aval.dtype),
         usage.estimator,
-        output_full=kind == "full",
+        output_full=bool(request.output_full),
         can_grow=any(isinstance(x, Lookup) and x.folding.roles[:1] == ("input",) for x in usage.layers),
-        note=usage.note or ("" if kind == "kronecker" else "as requested"),
+        note=usage.note or ("" if request.by_layer else "as requested"),
     )
-    if kind == "kronecker":
+    if request.by_layer:
         if not usage.layers:
             raise ValueError(
                 f"Parameter {name!r} cannot have a Kronecker block: {usage.note}. Ask for 'auto', "
@@ -201,7 +168,7 @@ def _kronecker(block: Block, layers: list[Layer], request: Request) -> Block:
     folding = layers[0].folding
     indexed = {"input" if x.folding == folding else "output" for x in layers if isinstance(x, Lookup)}
     notes, full = [], []
-    for word, size, asked in zip(("input", "output"), folding.shape[1:], request[1:], strict=True):
+    for word, size, asked in zip(("input", "output"), folding.shape[1:], request[-2:], strict=True):
         if word in indexed and asked:
             raise ValueError(
                 f"Table {block.name!r} cannot have a full {word} factor: that is its vocabulary's side, "

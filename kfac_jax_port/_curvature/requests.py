@@ -1,8 +1,8 @@
 """The `blocks=` and `estimator=` options."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kfac_jax_port import _rules
 from kfac_jax_port._trees import PyTree, by_prefix, for_params, named, parts_and_leaves
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
@@ -10,9 +10,19 @@ _SIDES = {"full": True, "diagonal": False, "auto": None}
 
 
 class Request(NamedTuple):
-    kind: str = "auto"
+    """A kind of block. The rules name those that they serve."""
+
+    kind: str = "auto"  # its label in `blocks=`
+    by_layer: bool = False  # whether it is a matrix of a layer's inputs and outputs, and not one long vector
+    by_example: bool = False  # whether it needs each example's own gradient
     input_full: bool | None = None
     output_full: bool | None = None
+
+
+# What "auto" stands for: for a layer; for any other use, over many steps or in one batch; and for no use.
+KRONECKER = Request("kronecker", by_layer=True)
+SQUARED, DIAGONAL = Request("squared_gradient"), Request("diagonal", by_example=True)
+NONE = Request("none")
 
 
 def check_estimator(estimator: Any) -> None:
@@ -20,24 +30,24 @@ def check_estimator(estimator: Any) -> None:
         raise ValueError(f"`estimator` is {estimator!r}, which is unknown. Choose from {ESTIMATORS}.")
 
 
-def read_requests(blocks: Any, params: PyTree) -> dict[str, Request]:
+def read_requests(blocks: Any, params: PyTree, kinds: Sequence[Request]) -> dict[str, Request]:
     """Each named parameter's request, from a label, a partial tree of them, or a function that gives one."""
     blocks = for_params(blocks, params)
     labels = {"/".join(parts): label for parts, label in parts_and_leaves(blocks)}
     paths = by_prefix("blocks", {path: path for path in labels}, named(params))
-    requests = {path: _parse(label, path) for path, label in labels.items()}  # also those that are overridden
+    requests = {path: _parse(label, path, kinds) for path, label in labels.items()}  # the overridden too
     return {name: requests[path] for name, path in paths.items()}
 
 
-def _parse(label: Any, path: str) -> Request:
+def _parse(label: Any, path: str, served: Sequence[Request]) -> Request:
     kind, _, rest = str(label).partition(":")
     sides = [side.strip() for side in rest.split(",")]
-    kinds = ("auto", *dict.fromkeys(own for rule in _rules.RULES for own in rule.kinds))
+    kinds = {request.kind: request for request in (Request(), *served)}
     if kind in kinds and not rest:
-        return Request(kind)
-    if kind == "kronecker" and len(sides) == 2 and set(sides) <= set(_SIDES):
-        return Request(kind, _SIDES[sides[0]], _SIDES[sides[1]])
+        return kinds[kind]
+    if kind in kinds and kinds[kind].by_layer and len(sides) == 2 and set(sides) <= set(_SIDES):
+        return kinds[kind]._replace(input_full=_SIDES[sides[0]], output_full=_SIDES[sides[1]])
     raise ValueError(
         f"`blocks` asks for {label!r} at {path or 'the root'!r}, which is no kind of block. Choose from "
-        f"{kinds}, or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
+        f"{tuple(kinds)}, or 'kronecker:INPUT,OUTPUT' with each side 'full', 'diagonal' or 'auto'."
     )

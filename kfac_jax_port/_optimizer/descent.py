@@ -1,115 +1,127 @@
-"""What `kfac` adds: momentum, each block's scale, weight decay and the learning rate."""
+"""What `kfac` adds to the preconditioner: momentum, weight decay and the learning rate."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._blocks import Block
-from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._optimizer import momentum
-from kfac_jax_port._optimizer.decay import Sweep, touched_part, with_idle_rows
+from kfac_jax_port import _settings as settings
+from kfac_jax_port._curvature import Block
 from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
+from kfac_jax_port._rules.base import Direction, Rule
 from kfac_jax_port._rules.context import Context
-from kfac_jax_port._trees import Leaves, PyTree, named, only
+from kfac_jax_port._rules.stacking import Stacking
+from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """The last stage of `kfac`."""
+    """The defaults are those of `scale_by_kfac`, which keeps the gradient's sign and adds nothing."""
 
-    learning_rate: Any  # a schedule is evaluated before `apply`
-    momentum: Any
-    weight_decay: Any  # None for none, so that tables need not be read
-    table_scale: Any
-    decay_idle_rows: bool = dataclasses.field(metadata={"static": True})
+    learning_rate: Any = -1.0
+    momentum: Any = None
+    weight_decay: Any = None  # None for none, so that tables need not be read
+    table_scale: Any = 1.0
+    decay_idle_rows: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def init(self, plan: Plan, params: PyTree, state: KfacState) -> KfacState:
-        """Adds the velocity. Tables have none: it would move rows that the batch did not touch."""
-        leaves, moving = named(params), (rule.block for rule in plan.rules if not rule.block.is_table)
+    def init(self, stacking: Stacking, params: PyTree) -> dict[str, Any]:
+        """Its fields of the state."""
+        leaves, moving = named(params), (rule.block for rule in stacking.rules if rule.momentum(True))
+        sweeps = {b.name: Sweep.start(leaves[b.name], b.dtype) for b in self.swept(stacking)}
+        if self.momentum is None:
+            return {"sweeps": sweeps}
         velocity = {n: placement.zeros_like(leaves[n], b.dtype) for b in moving for n in b.names}
-        swept = (rule.block for rule in plan.rules if self.decay_idle_rows and rule.takes_row_sparse())
-        sweeps = {block.name: Sweep.start(leaves[block.name], block.dtype) for block in swept}
-        return state._replace(velocity=only(params, velocity), sweeps=sweeps)
+        return {"sweeps": sweeps, "velocity": only(params, velocity)}
 
-    def average(self, plan: Plan, state: KfacState, context: Context) -> tuple[Context, KfacState]:
-        """The context with the gradients' averages, for the rules that take momentum first."""
-        beta, gradients = momentum.grown(self.momentum, context.steps), context.gradients
-        own = {name: gradients.leaves[name] for name in _moving(plan, context, first=True)}
-        averages, velocity = momentum.averaged(own, state.velocity, beta, context.finite)
-        gradients = gradients._replace(leaves=gradients.leaves | averages)
-        return context._replace(averages=gradients, memory=beta / (1 - beta)), state._replace(
-            velocity=velocity
+    def swept(self, stacking: Stacking) -> list[Block]:
+        return [rule.block for rule in stacking.rules if self.decay_idle_rows and rule.takes_row_sparse()]
+
+    def at(self, position: jax.Array) -> "Descent":
+        """With the rate at that position in its schedule."""
+        rate = self.learning_rate
+        return dataclasses.replace(self, learning_rate=rate(position)) if callable(rate) else self
+
+    def moving(self, stacking: Stacking, side: str, normalize: bool) -> dict[str, Rule]:
+        """The stacks whose momentum comes on that side of their direction."""
+        stacks = () if self.momentum is None else stacking.stacks
+        return {stack.name: stack for stack in stacks if stack.momentum(normalize) == side}
+
+    def grown_momentum(self, steps: jax.Array) -> Any:
+        """Short runs need little and long ones much, so its memory grows with the root of the steps."""
+        if (momentum := self.momentum) is None:
+            return 0
+        memory = (
+            momentum / (1 - momentum) * jnp.sqrt(1 + steps.astype(momentum.dtype) / settings.MOMENTUM_STEPS)
         )
+        return jnp.minimum(jnp.maximum(momentum, settings.MOST_MOMENTUM), memory / (1 + memory))
 
     def apply(
-        self, plan: Plan, directions: Leaves, decaying: frozenset[str], state: KfacState, context: Context
-    ) -> tuple[Leaves, KfacState]:
-        """The updates, each in its gradient's form."""
-        own = {name: directions[name] for name in _moving(plan, context, first=False)}
-        averages, velocity = momentum.averaged(own, state.velocity, self.momentum, context.finite)
-        updates, directions, sweeps = {}, directions | averages, dict(state.sweeps)
-        for rule in plan.rules:
-            scale = rule.scale(self.table_scale, context.options.normalize)
-            for name in rule.block.names:
-                step = directions[name] * scale
-                if name in decaying and name not in sweeps:
-                    step = step + self.weight_decay * self._decaying(plan, rule.block, name, context)
-                updates[name] = context.gradients.shaped(name, -self.learning_rate * step)
-        for name in sorted(decaying & sweeps.keys()):
-            share, table = self.learning_rate * self.weight_decay, context.params[name]
-            updates[name], sweeps[name] = with_idle_rows(
-                updates[name], table, sweeps[name], share, context.finite
-            )
-        return updates, state._replace(velocity=velocity, sweeps=sweeps)
+        self,
+        stacking: Stacking,
+        found: Mapping[str, Direction],
+        scales: jax.Array,
+        decaying: frozenset[str],
+        state: KfacState,
+        context: Context,
+    ) -> tuple[Leaves, jax.Array, KfacState]:
+        """The updates, each in its gradient's form; and each block's rate, in the order of their names."""
+        normalize, rate = context.options.normalize, self.learning_rate
+        is_table = stacking.constant(lambda stack, block: stack.takes_table_scale and block.is_lookup, bool)
+        rates = stacking.constant(lambda stack, block: stack.scale(block, normalize))
+        rates = -rate * jnp.where(is_table, self.table_scale * rates, rates)
 
-    def _decaying(self, plan: Plan, block: Block, name: str, context: Context) -> jax.Array:
-        """Of a parameter with no sweep. Under `decay_idle_rows`, its gradient is dense."""
-        return context.params[name] if self.decay_idle_rows else touched_part(plan, block, name, context)
-
-    def rates(self, plan: Plan, context: Context) -> Any:
-        """What each block's direction is multiplied by, in the order of the blocks' names."""
-        return abs(self.learning_rate * _scales(plan, self.table_scale, context))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class NoDescent:
-    """The last stage of `scale_by_kfac`, which gives each block its scale and nothing else."""
-
-    weight_decay = None
-
-    def init(self, plan: Plan, params: PyTree, state: KfacState) -> KfacState:
-        return state
-
-    def average(self, plan: Plan, state: KfacState, context: Context) -> tuple[Context, KfacState]:
-        return context, state
-
-    def apply(
-        self, plan: Plan, directions: Leaves, decaying: frozenset[str], state: KfacState, context: Context
-    ) -> tuple[Leaves, KfacState]:
-        scales = {
-            name: rule.scale(1.0, context.options.normalize)
-            for rule in plan.rules
-            for name in rule.block.names
+        last, matrices = self.moving(stacking, "after", normalize), {n: own.step for n, own in found.items()}
+        matrices |= {n: matrices[n] * factors.per_group(s.part(scales), matrices[n]) for n, s in last.items()}
+        matrices, velocity = with_momentum(last, matrices, state.velocity, self.momentum, context)
+        scales = rates * jnp.where(stacking.constant(lambda stack, _: stack.name in last, bool), 1, scales)
+        steps = {
+            n: x
+            for s in stacking.stacks
+            for n, x in s.steps(matrices[s.name], s.part(scales), context).items()
         }
-        return {
-            name: context.gradients.shaped(name, step * scales[name]) for name, step in directions.items()
-        }, state
 
-    def rates(self, plan: Plan, context: Context) -> Any:
-        return _scales(plan, 1.0, context)
+        updates, sweeps = {}, dict(state.sweeps)
+        for block in stacking.plan.blocks:
+            for name in block.names:
+                if name in decaying and name not in sweeps:
+                    steps[name] -= rate * self.weight_decay * self._decaying(stacking, block, name, context)
+                updates[name] = context.gradients.shaped(name, steps[name])
+        for name in sorted(decaying & sweeps.keys()):
+            updates[name], sweeps[name] = with_idle_rows(
+                updates[name], context.params[name], sweeps[name], rate * self.weight_decay, context.finite
+            )
+        by_block = stacking.by_block(abs(rates) / stacking.constant(lambda _, block: block.shape[0]))
+        return updates, by_block, state._replace(velocity=velocity, sweeps=sweeps)
+
+    def _decaying(self, stacking: Stacking, block: Block, name: str, context: Context) -> jax.Array:
+        """Of a parameter with no sweep: all of it, or without `decay_idle_rows` a table's rows in the batch."""
+        parameter = context.params[name]
+        if self.decay_idle_rows or not block.is_table or name in context.gradients.merged:
+            return context.gradients.compacted(name, parameter)
+        folding, ids = stacking.plan.layers[name][0].folding, context.gradients.looked_up[name].ids
+        touched = jax.ops.segment_sum(jnp.ones_like(ids), ids, folding.shape[1]) > 0
+        return folding.unfold(jnp.where(touched[:, None], folding.fold(parameter), 0), parameter.shape)
 
 
-def _scales(plan: Plan, table_scale: Any, context: Context) -> jax.Array:
-    rules = sorted(plan.rules, key=lambda rule: rule.name)
-    return jnp.array([rule.scale(table_scale, context.options.normalize) for rule in rules])
-
-
-def _moving(plan: Plan, context: Context, first: bool) -> list[str]:
-    """The parameters whose momentum comes before their rule, or those whose comes after."""
-    rules = (rule for rule in plan.rules if (rule.takes_average and context.options.normalize) == first)
-    return [name for rule in rules if not rule.block.is_table for name in rule.block.names]
+def with_momentum(
+    stacks: Mapping[str, Rule], matrices: Leaves, velocity: PyTree, beta: Any, context: Context
+) -> tuple[Leaves, PyTree]:
+    """Nesterov's, as an average: `matrices`, with those of `stacks` a step ahead; and the next velocity."""
+    if not stacks:
+        return matrices, velocity
+    old, new, matrices = named(velocity), {}, dict(matrices)
+    for name, stack in stacks.items():
+        own = beta.astype(stack.block.dtype)
+        added = (1 - own) * matrices[name]
+        average = own * stack.fold(old) + added
+        matrices[name] = own * average + added
+        new |= {
+            n: jnp.where(context.finite, x, old[n]) for n, x in stack.unfold(average, context.starts).items()
+        }
+    return matrices, replace(velocity, new)

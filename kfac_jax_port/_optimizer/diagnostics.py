@@ -8,11 +8,10 @@ import optax
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._checks import check_flag, with_default_promotion
-from kfac_jax_port._inversion import for_each_matrix
+from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._factors.inversion import for_each_matrix
 from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._optimizer.state import KfacState, entries
-from kfac_jax_port._rules.damping import Damped
-from kfac_jax_port._rules.squared import Squared
 from kfac_jax_port._trees import is_box
 
 
@@ -53,12 +52,17 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
         )
     wrappers = jax.tree.leaves(state, lambda node: isinstance(node, AccumulateState))
     dropped = [node.dropped for node in wrappers if isinstance(node, AccumulateState)]
-    report = _ready([own._replace(stacks={}, velocity=None, sweeps={}) for own in found], dropped)
+    report = _ready([*map(_small_part, found)], dropped)
     if not every_step:
         report["condition_number"] = {
             name: x for own in _unboxed(found) for name, x in _conditions(own).items()
         }
     return report
+
+
+def _small_part(state: KfacState) -> KfacState:
+    inverses: Any = dict.fromkeys(state.inverses.sides)  # which stacks have any
+    return state._replace(places={}, statistics=[], inverses=inverses, stacks={}, velocity=None, sweeps={})
 
 
 def _unboxed(states: Any) -> Any:
@@ -80,14 +84,14 @@ def _ready(states: list[KfacState], dropped: list[jax.Array]) -> dict[str, Any]:
 
 
 def _unmeasured(state: KfacState) -> dict[str, jax.Array]:
-    found = {}
-    for name, entry in entries(state.starts).items():
-        if entry.stack in state.histories and entry.rule != Squared.title:
-            history = state.histories[entry.stack]
-            found[name] = ((history.refreshes == 0) & (history.moves > 0))[..., entry.start : entry.stop].any(
-                -1
-            )
-    return found
+    lacking, blocks = (
+        (state.history.refreshes == 0) & (state.history.moves > 0),
+        entries(state.starts).items(),
+    )
+    spans = {
+        name: slice(e.offset + e.start, e.offset + e.stop) for name, e in blocks if e.stack in state.inverses
+    }
+    return {name: lacking[..., span].any(-1) for name, span in spans.items()}
 
 
 def _is_state(node: Any) -> bool:
@@ -98,16 +102,16 @@ def _conditions(state: KfacState) -> dict[str, jax.Array]:
     condition = _condition
     for _ in range(jnp.ndim(state.steps)):
         condition = jax.vmap(condition)
-    groups = {name: condition(x.inverses) for name, x in state.stacks.items() if hasattr(x, "inverses")}
+    groups = {name: condition(sides) for name, sides in state.inverses.sides.items()}
     blocks = entries(state.starts).items()
     return {name: groups[e.stack][..., e.start : e.stop].max(-1) for name, e in blocks if e.stack in groups}
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _condition(inverses: Damped) -> jax.Array:
+def _condition(inverses: Sides) -> jax.Array:
     condition = jnp.ones(())
-    for side in jax.tree.leaves((inverses.input, inverses.output)):
+    for side in jax.tree.leaves(inverses):
         values = for_each_matrix(lambda x: jnp.linalg.eigvalsh(x), side) if factors.is_full(side) else side
         floor = jnp.finfo(values.dtype).eps * values.max(-1)
         condition *= values.max(-1) / jnp.maximum(values.min(-1), floor)

@@ -6,34 +6,47 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port._curvature.gains import gains
-from kfac_jax_port._curvature.ids import batch_ids, live_ids
+from kfac_jax_port._curvature.ids import BatchIds, batch_ids, live_ids
 from kfac_jax_port._curvature.measure import measure
-from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._rules.context import BatchIds, Options
-from kfac_jax_port._trees import Leaves, PyTree, concatenated
+from kfac_jax_port._factors.buckets import concatenate, pick
+from kfac_jax_port._rules.base import MeasuredRule
+from kfac_jax_port._rules.context import Options
+from kfac_jax_port._rules.stacking import Stacking
+from kfac_jax_port._tracing.gains import squared_gains
+from kfac_jax_port._trees import Leaves
 
-Statistics = dict[str, tuple[PyTree, jax.Array]]  # by measured stack, with each group's noise
+
+class Measured(NamedTuple):
+    statistics: Leaves  # by stack
+    noise: jax.Array  # flat, as in `BlockHistory`
 
 
 class Evidence(NamedTuple):
     looked_up: dict[str, BatchIds]
-    live: Leaves  # this and `gains` are as in `Context`
-    gains: Leaves
-    measure: Callable[[], tuple[Statistics, Leaves]]  # the costly part, which also gives a better `live`
+    live: Leaves  # this and the next are as in `Context`
+    squared_gains: Leaves
+    measure: Callable[[], tuple[Measured, Leaves]]  # the costly part, which also gives a better `live`
     can_measure: Any = True
 
 
-def of_batch(plan: Plan, steps: jax.Array, options: Options, part: Any = 0) -> Evidence:
-    """Of the batch that `plan` was traced on. A microbatch is that `part` of a larger one, from 0."""
+def of_batch(stacking: Stacking, steps: jax.Array, options: Options, part: Any = 0) -> Evidence:
+    """Of the batch that the plan was traced on. A microbatch is that `part` of a larger one, from 0."""
+    plan = stacking.plan
 
-    def measured() -> tuple[Statistics, Leaves]:
+    def measured() -> tuple[Measured, Leaves]:
         seed = jnp.asarray(options.seed, jnp.uint32) * 0x10001 + steps.astype(jnp.uint32) * 0x3779B1
-        statistics, outputs, noise = measure(plan, seed, not options.normalize, part)
+        observers = [rule for rule in stacking.rules if isinstance(rule, MeasuredRule)]
+        statistics, outputs, noise = measure(plan, observers, seed, not options.normalize, part)
         by_stack = {
-            s.name: concatenated((statistics[b.name], noise[b.name]) for b in s.blocks) for s in plan.measured
+            stack.name: jax.tree.map(lambda *x: concatenate(x), *(statistics[b.name] for b in stack.blocks))
+            for stack in stacking.measured
         }
-        return by_stack, live_ids(plan, outputs)
+        levels = {id(level): level for level in noise.values()}  # most blocks share one
+        places = stacking.constant(
+            lambda _, b: [*levels].index(id(noise[b.name])) if b.name in noise else 0, int
+        )
+        flat = pick(jnp.stack([*levels.values()]), places)
+        return Measured(by_stack, flat), live_ids(plan, stacking.packed, outputs)
 
-    live = live_ids(plan, None) if plan.measured else {}
-    return Evidence(batch_ids(plan), live, gains(plan) if options.normalize else {}, measured)
+    gains = squared_gains(plan.program, stacking.wanting_gains) if options.normalize else {}
+    return Evidence(batch_ids(plan), live_ids(plan, stacking.packed, None), gains, measured)

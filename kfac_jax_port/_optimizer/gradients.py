@@ -1,33 +1,46 @@
-"""What every step does with the gradient first: merge its repeated ids, and take its norms."""
+"""What every step does with the gradient first: merge its repeated ids, fold it, and take its norms."""
 
-import functools
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._rows import is_row_sparse, pack_sparse, with_rows
+from kfac_jax_port._factors.buckets import Buckets
+from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._rows import is_row_sparse, merged, pack_dense, pack_sparse, with_rows
 from kfac_jax_port._rules.base import MeasuredRule, Rule
-from kfac_jax_port._rules.context import Gradients, Norms
+from kfac_jax_port._rules.context import Gradients
+from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves
 
 
-def prepare_gradients(plan: Plan, grads: Leaves, looked_up: Leaves) -> tuple[Gradients, Norms]:
-    def merge_and_measure(leaves: Leaves, looked_up: Leaves) -> tuple[Leaves, Leaves, Norms]:
-        packs, wanted = {}, {name: own.ids for name, own in looked_up.items()}
-        for stack in plan.stacks:
-            sparse = {b.name: leaves[b.name] for b in stack.blocks if is_row_sparse(leaves[b.name])}
-            packs[stack.name] = pack_sparse(sparse, wanted)
-        merged = {n: x for own in packs.values() for pack in own for n, x in pack.merged(leaves).items()}
-        return packs, merged, _norms(plan, Gradients(leaves, packs, merged, looked_up))
+class Norms(NamedTuple):
+    """Of each group's gradient."""
 
-    leaves = {name: _converted(grads[name], rule) for rule in plan.rules for name in rule.block.names}
-    packs, merged, norms = placement.auto_sharded(merge_and_measure, leaves, looked_up)
-    return Gradients(leaves, packs, merged, looked_up), norms
+    plain: jax.Array
+    squares: Buckets  # by feature, in the square of `unit`
+    unit: jax.Array
+
+    def whitened(self, stacking: Stacking, inverses: Inverses) -> jax.Array:
+        """Where a feature counts for more if the factor has seen little of it."""
+        sums = [jnp.sum(x * weights, 1) for x, weights in zip(self.squares, inverses.whitening, strict=True)]
+        has_input = stacking.constant(lambda s, _: isinstance(s, MeasuredRule) and s.has_input, bool)
+        mean = jnp.where(has_input, inverses.input_mean, inverses.feature_mean)
+        norms = self.unit * factors.root(stacking.features.by_group(sums, jnp.zeros_like(mean)))
+        has_features = stacking.constant(lambda stack, _: stack.name in stacking.features.places, bool)
+        return jnp.where(has_features, norms * jax.lax.rsqrt(mean), self.plain)
+
+
+def gradients_and_norms(stacking: Stacking, grads: Leaves, looked_up: Leaves) -> tuple[Gradients, Norms]:
+    def prepared(leaves: Leaves, looked_up: Leaves) -> tuple[Leaves, Any, Norms]:
+        gradients = _packed(stacking, leaves, looked_up)
+        return gradients.merged, gradients.packs, _norms(stacking, gradients)
+
+    leaves = {name: _converted(grads[name], rule) for rule in stacking.rules for name in rule.block.names}
+    by_table, packs, norms = placement.auto_sharded(prepared, leaves, looked_up)
+    return Gradients(leaves, by_table, packs, looked_up), norms
 
 
 def _converted(gradient: Any, rule: Rule) -> Any:
@@ -37,20 +50,24 @@ def _converted(gradient: Any, rule: Rule) -> Any:
     return gradient if rule.takes_row_sparse() else gradient.to_dense()
 
 
-def _norms(plan: Plan, gradients: Gradients) -> Norms:
-    parts = {stack.name: stack.norms(gradients) for stack in plan.stacks}
-    wholes = factors.norms(parts)
+def _packed(stacking: Stacking, leaves: Leaves, looked_up: Leaves) -> Gradients:
+    stacks = {
+        block.name: stack.name for stack in stacking.stacks if stack.is_packed for block in stack.blocks
+    }
+    sparse = {name: leaf for name, leaf in leaves.items() if is_row_sparse(leaf)}
+    dense = {
+        b.name: b.fold(leaves)[0] for b in stacking.plan.blocks if b.name in stacks.keys() - sparse.keys()
+    }
+    wanted = {name: own.ids for name, own in looked_up.items()}
+    packs = pack_sparse({name: sparse[name] for name in stacks if name in sparse}, wanted, stacks.get)
+    by_table = {name: own for pack in packs for name, own in pack.merged(sparse).items()}
+    by_table |= {name: merged(leaf) for name, leaf in sparse.items() if name not in stacks}
+    return Gradients(leaves, by_table, packs + pack_dense(dense, wanted, stacks.get), looked_up)
 
-    @functools.cache
-    def largest(terms: frozenset[int]) -> jax.Array:
-        """Another head's gradient, however large, leaves no rounding error in this one's."""
-        sizes = (
-            wholes[stack.name][span].max() / math.sqrt(math.prod(block.shape[1:]))
-            for stack in plan.stacks
-            for block, span in stack.spans
-            if terms & plan.terms[block.name]
-        )
-        return jnp.stack([0.0, *sizes]).max()
 
-    beside = {r.name: largest(plan.terms[r.name]) for r in plan.rules if not isinstance(r, MeasuredRule)}
-    return Norms(parts, wholes, beside, jnp.isfinite(jnp.concatenate([jnp.zeros(0), *wholes.values()])).all())
+def _norms(stacking: Stacking, gradients: Gradients) -> Norms:
+    found = {stack.name: stack.squares(stack.gradient(gradients)) for stack in stacking.stacks}
+    unit, layout = stacking.flat({name: unit for name, (_, unit) in found.items()}, 1), stacking.features
+    squares = layout.join({name: found[name][0] for name in layout.places})
+    others = stacking.flat({name: x[:, 0] for name, (x, _) in found.items() if name not in layout.places})
+    return Norms(unit * factors.root(layout.by_group([x.sum(1) for x in squares], others)), squares, unit)

@@ -12,6 +12,9 @@ import jax.numpy as jnp
 
 from kfac_jax_port._trees import PyTree
 
+# What comes of slicing by a tracer, looking one up, calling a method of `int` on it, or checking its type.
+_NEEDS_THE_NUMBER = TypeError, ValueError, LookupError, AttributeError, AssertionError
+
 
 class IntegerTracer:
     def __init__(self) -> None:
@@ -33,7 +36,7 @@ class IntegerTracer:
             for place in places:
                 try:
                     chosen += [place] * (blocks_of(with_arrays([*chosen, place])) == expected)
-                except Exception:  # the loss ran with the number itself, so it needs that
+                except _NEEDS_THE_NUMBER:  # the loss ran with the number itself, so it needs that
                     continue
             self._traceable[structure, places] = chosen
         return with_arrays(self._traceable[structure, places])

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._curvature.gains import wanting_gains
-from kfac_jax_port._curvature.plan import Plan
+from kfac_jax_port._curvature.ids import BatchIds
 from kfac_jax_port._optimizer.agreement import on_any_replica
-from kfac_jax_port._optimizer.evidence import Evidence, Statistics, of_batch
-from kfac_jax_port._optimizer.gradients import prepare_gradients
-from kfac_jax_port._optimizer.refresh import may_be_due
+from kfac_jax_port._optimizer.evidence import Evidence, Measured, of_batch
+from kfac_jax_port._optimizer.gradients import gradients_and_norms
+from kfac_jax_port._optimizer.schedule import may_be_due
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._rows import is_row_sparse, take_rows, write_rows
-from kfac_jax_port._rules.context import BatchIds, Options
+from kfac_jax_port._rules.context import Options
+from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._tracing import Lookup
 from kfac_jax_port._trees import Leaves
 
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
 
     seen: jax.Array
     measured: jax.Array  # how many of them are in `statistics`
-    statistics: Statistics
+    statistics: Measured
     lookups: Leaves  # by table, for each row: what the step adds to its count, and its entries
     squared_gains: Leaves
 
@@ -53,30 +53,33 @@ class Tallying(NamedTuple):
         return self.state.moved_rows(name, ids)
 
 
-def empty_tally(plan: Plan, params: Leaves, state: KfacState) -> Tally:
-    kept = {s.name: (state.stacks[s.name].statistics, state.histories[s.name].noise) for s in plan.measured}
-    lookups, gains, wanting = {}, {}, wanting_gains(plan)
-    for rule in plan.rules:
-        name, block, layer = rule.name, rule.block, plan.layers[rule.name][0]
+def empty_tally(stacking: Stacking, params: Leaves) -> Tally:
+    lookups, gains, wanting = {}, {}, stacking.wanting_gains
+    for block in stacking.plan.blocks:
+        name, layer = block.name, stacking.plan.layers[block.name][0]
         if block.is_table and isinstance(layer, Lookup):
             shape = layer.folding.shape[1], 2
             lookups[name] = placement.row_zeros(params[name], shape, block.dtype, block.can_grow)
         elif name in wanting:
             gains[name] = placement.zeros_like(params[name], block.dtype)
-    counters = (jnp.zeros((), jnp.int32) for _ in range(2))
-    return Tally._make([*counters, jax.tree.map(jnp.zeros_like, kept), lookups, gains])
+    nothing = Measured(stacking.no_statistics, np.zeros(stacking.groups, np.float32))
+    return Tally._make([np.int32(0), np.int32(0), nothing, lookups, gains])
 
 
-def with_microbatch(plan: Plan, grads: Leaves, own: Tallying, options: Options) -> Tally:
+def with_microbatch(stacking: Stacking, grads: Leaves, own: Tallying, options: Options) -> Tally:
     """The tally with one more. The model runs again only if the step may need fresh statistics."""
     state, tally, usable = own.state, own.tally, own.usable
-    evidence = of_batch(plan, state.steps, options, part=tally.seen)
-    _, norms = prepare_gradients(plan, grads, evidence.looked_up)
-    wanted = usable & (may_be_due(plan, state, norms, options) | (tally.measured > 0))
-    wanted = on_any_replica(wanted, plan.program)
+    evidence = of_batch(stacking, state.steps, options, part=tally.seen)
+    _, norms = gradients_and_norms(stacking, grads, evidence.looked_up)
+    wanted = (
+        bool(stacking.measured)
+        & usable
+        & (may_be_due(stacking, state, norms, options) | (tally.measured > 0))
+    )
+    wanted = on_any_replica(wanted, stacking.plan.program)
 
-    def add(carry: tuple[jax.Array, Statistics, Leaves]) -> tuple[jax.Array, Statistics, Leaves]:
-        fresh, live = evidence.measure()
+    def add(carry: tuple[jax.Array, Measured, Leaves]) -> tuple[jax.Array, Measured, Leaves]:
+        fresh, live = evidence.measure() if stacking.measured else carry[1:]
         return jnp.zeros_like(wanted), jax.tree.map(jnp.add, carry[1], fresh), live
 
     _, statistics, live = jax.lax.while_loop(lambda x: x[0], add, (wanted, tally.statistics, evidence.live))
@@ -85,8 +88,8 @@ def with_microbatch(plan: Plan, grads: Leaves, own: Tallying, options: Options) 
         ids, counts = evidence.looked_up[name]
         terms = jnp.stack([jnp.where(live.get(name, True), counts, 0), jnp.ones_like(counts)], axis=1)
         lookups[name] = write_rows(rows, jnp.where(usable, ids, -1), terms, add=True)
-    for name, gain in evidence.gains.items():
-        squares[name] += jnp.where(usable, gain * gain, 0).astype(squares[name].dtype)
+    for name, square in evidence.squared_gains.items():
+        squares[name] += jnp.where(usable, square, 0).astype(squares[name].dtype)
     return Tally(tally.seen + usable, tally.measured + wanted, statistics, lookups, squares)
 
 
@@ -97,10 +100,10 @@ def taken_out(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     return rows, write_rows(table, ids, jnp.nan_to_num(rows) * 0, add=False)
 
 
-def spent(plan: Plan, grads: Leaves, state: KfacState, tally: Tally) -> tuple[Evidence, Tally]:
+def spent(stacking: Stacking, grads: Leaves, state: KfacState, tally: Tally) -> tuple[Evidence, Tally]:
     """The evidence of all microbatches as that of one batch, and the emptied tally."""
     none = BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32))
-    looked_up, lookups = {rule.name: none for rule in plan.rules if rule.block.is_table}, {}
+    looked_up, lookups = {block.name: none for block in stacking.plan.blocks if block.is_table}, {}
     for name, rows in tally.lookups.items():
         if is_row_sparse(grads[name]):  # `accumulate` gives each id once
             ids = grads[name].ids
@@ -108,21 +111,19 @@ def spent(plan: Plan, grads: Leaves, state: KfacState, tally: Tally) -> tuple[Ev
         else:
             ids, found, lookups[name] = jnp.arange(len(rows), dtype=jnp.int32), rows, jnp.zeros_like(rows)
         looked_up[name] = BatchIds(jnp.where(found[:, 1] > 0, ids, len(rows)), found[:, 0])
-    counted = (block.name for stack in plan.measured if stack.counts_lookups for block in stack.blocks)
-    live = {name: jnp.ones(len(looked_up[name].ids), bool) for name in counted}
-    gains = {name: factors.root(x / tally.seen) for name, x in tally.squared_gains.items()}
+    live = {name: jnp.ones(len(looked_up[name].ids), bool) for name in stacking.packed}
+    gains = {name: total / tally.seen for name, total in tally.squared_gains.items()}
 
-    def whole(path: Any, total: jax.Array, usual: jax.Array) -> jax.Array:
+    def whole(grows_with_loss: bool, total: jax.Array, usual: jax.Array) -> jax.Array:
         # Examples enter an output factor with their weights in the mean loss. The other statistics are sums.
-        total = total / tally.seen if path[-1].name == "output" else total
+        total = total / tally.seen if grows_with_loss else total
         # Microbatches before the first that looked unusual were not measured. The average stands in for them.
         return total + usual * (1 - tally.measured / tally.seen).astype(usual.dtype)
 
-    def measured() -> tuple[Statistics, Leaves]:
-        return {
-            name: (jax.tree.map_with_path(whole, sums, state.stacks[name].statistics), noise / tally.measured)
-            for name, (sums, noise) in tally.statistics.items()
-        }, live
+    def measured() -> tuple[Measured, Leaves]:
+        (sums, noise), usual = tally.statistics, stacking.by_stack(state.statistics)
+        grows = {stack.name: stack.grows_with_loss(sums[stack.name]) for stack in stacking.measured}
+        return Measured(jax.tree.map(whole, grows, sums, usual), noise / tally.measured), live
 
     emptied = jax.tree.map(jnp.zeros_like, tally._replace(lookups={}))._replace(lookups=lookups)
     return Evidence(looked_up, live, gains, measured, tally.measured > 0), emptied

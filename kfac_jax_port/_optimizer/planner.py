@@ -1,6 +1,5 @@
-"""From the user's loss to a plan, on the example batch or on a step's own."""
+"""From the user's loss to its blocks and their rules, on the example batch or on a step's own."""
 
-import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -8,11 +7,24 @@ import jax
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_same_shapes
-from kfac_jax_port._curvature.plan import Plan, make_plan
+from kfac_jax_port._curvature.plan import make_plan
 from kfac_jax_port._curvature.requests import read_requests
+from kfac_jax_port._rules.stacking import Stacking, kinds
 from kfac_jax_port._tracing import Program, trace
 from kfac_jax_port._tracing.gradient import check_data_parallel
 from kfac_jax_port._trees import Leaves, PyTree, named, shapes_of
+
+
+class _UnlessMistyped:
+    """Suppresses what JAX raises where shardings do not fit. It exports no class for the first of those."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, *_: Any) -> bool:
+        return bool(kind) and (
+            kind.__name__ == "ShardingTypeError" or issubclass(kind, TypeError | ValueError)
+        )
 
 
 class Planner(NamedTuple):
@@ -26,26 +38,24 @@ class Planner(NamedTuple):
     example_params: PyTree
     axis_name: Hashable | None
 
-    def for_step(self, whole: PyTree, own: Leaves, batch: PyTree) -> Plan:
+    def for_step(self, whole: PyTree, own: Leaves, batch: PyTree) -> Stacking:
         program = trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name)
         check_data_parallel(program)
         return self._plan(program, whole, own)
 
-    def for_example(self, whole: PyTree, own: Leaves) -> Plan:
+    def for_example(self, whole: PyTree, own: Leaves) -> Stacking:
         def traced(batch: PyTree) -> Program:
             return trace(self.loss_fn, whole, batch, self.has_aux, self.axis_name, bind_axis=True)
 
-        try:
+        # On an explicit mesh a model may only type-check with a sharded batch, and the example need not be
+        # one. Blocks do not depend on shardings, so any split that traces will do.
+        splits = [*placement.batch_splits(self.example_batch, whole)]
+        for batch in [self.example_batch, *splits] if splits else ():
+            with _UnlessMistyped():
+                program = traced(batch)
+                break
+        else:
             program = traced(self.example_batch)
-        except Exception:
-            # On an explicit mesh a model may only type-check with a sharded batch, and the example
-            # need not be one. Blocks do not depend on shardings, so any split that traces will do.
-            for batch in placement.batch_splits(self.example_batch, whole):
-                with contextlib.suppress(Exception):
-                    program = traced(batch)
-                    break
-            else:
-                raise
         return self._plan(program, whole, own)
 
     def check_replicas_agree(self, program: Program, grads: Leaves) -> None:
@@ -63,8 +73,8 @@ class Planner(NamedTuple):
                 "drift apart. If each device has a run of its own, or the whole batch, pass `axis_name=()`."
             )
 
-    def _plan(self, program: Program, whole: PyTree, own: Leaves) -> Plan:
+    def _plan(self, program: Program, whole: PyTree, own: Leaves) -> Stacking:
         expected = {name: shape for name, shape in shapes_of(named(whole)).items() if name in own}
         check_same_shapes(expected, shapes_of(own), "`params`", "that of `example_params` or `all_params`")
-        requests = read_requests(self.blocks, whole)
-        return make_plan(program, self.estimator, requests, own.keys())
+        requests = read_requests(self.blocks, whole, kinds())
+        return Stacking(make_plan(program, self.estimator, requests, own.keys()))

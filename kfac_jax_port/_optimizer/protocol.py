@@ -4,20 +4,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default_promotion
 from kfac_jax_port._curvature.requests import check_estimator
-from kfac_jax_port._optimizer.decay import decaying_names
-from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer import hyperparameters
+from kfac_jax_port._optimizer.descent import Descent
 from kfac_jax_port._optimizer.evidence import of_batch
 from kfac_jax_port._optimizer.integers import IntegerTracer
+from kfac_jax_port._optimizer.mask import decaying_names
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, empty_tally, spent, with_microbatch
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
 from kfac_jax_port._placement import replicate_unplaced
-from kfac_jax_port._rows import RowSparse, is_row_sparse, with_rows
+from kfac_jax_port._rows import RowSparse, as_merged, is_row_sparse
 from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._tracing.boundary import check_unread, too_wide
@@ -37,12 +39,12 @@ _MISSING: Any = object()
 
 
 def transformation(
-    planner: Planner, options: Options, descent: Descent | NoDescent, mask: Any = None
+    planner: Planner, options: Options, descent: Descent, mask: Any = None
 ) -> optax.GradientTransformationExtraArgs:
     check_loss_fn(planner.loss_fn)
     check_estimator(planner.estimator)
     options.check()
-    with_traced_integers = IntegerTracer()
+    with_traced_integers, numbers = IntegerTracer(), hyperparameters.as_array(options, descent)
 
     @with_default_promotion
     def init_fn(params: PyTree) -> KfacState | Tallying:
@@ -60,32 +62,37 @@ def transformation(
         whole = params if planner.example_params is None else planner.example_params
         trained = [name for name in own if is_trainable(own[name])]
         decaying_names(mask, params, whole, trained)  # refuses a bad mask before the first step
-        plan = planner.for_example(whole, own)
-        state = descent.init(plan, params, initial_state(plan, own, options.normalize))
-        return replicate_unplaced(
-            Tallying(state, empty_tally(plan, own, state)) if accumulating.get() else state, like=own
+        stacking = planner.for_example(whole, own)
+        state = initial_state(stacking, own, options.normalize)._replace(**descent.init(stacking, params))
+        whole_state = Tallying(state, empty_tally(stacking, own)) if accumulating.get() else state
+        on_device = jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), whole_state
         )
+        return replicate_unplaced(on_device, like=own)
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))
     def step(
-        arguments: Split, state: KfacState | Tallying, wide: tuple[int, ...], decaying: frozenset[str]
+        arguments: Split,
+        state: KfacState | Tallying,
+        numbers: Any,
+        wide: tuple[int, ...],
+        decaying: frozenset[str],
     ) -> tuple[Leaves, KfacState | Tallying]:
         grads, own, whole, batch = arguments.join()
-        plan = planner.for_step(whole, own, batch)
-        check_unread(plan.program, batch, wide)
-        planner.check_replicas_agree(plan.program, grads)
-        check_blocks(
-            _bare(state),
-            jax.eval_shape(lambda x: descent.init(plan, x, initial_state(plan, x, options.normalize)), own),
-        )
+        stacking = planner.for_step(whole, own, batch)
+        check_unread(stacking.plan.program, batch, wide)
+        planner.check_replicas_agree(stacking.plan.program, grads)
+        swept = {block.name for block in descent.swept(stacking)}
+        check_blocks(_bare(state), stacking, options.normalize, swept, descent.momentum is not None)
+        traced, last = hyperparameters.from_array(numbers, options, descent, stacking.dtype)
         if isinstance(state, KfacState):
-            evidence = of_batch(plan, state.steps, options)
-            return update(plan, grads, evidence, own, state, options, descent, decaying)
+            evidence = of_batch(stacking, state.steps, traced)
+            return update(stacking, grads, evidence, own, state, traced, last, decaying)
         if state.usable is not None:
-            return {}, state._replace(tally=with_microbatch(plan, grads, state, options))
-        evidence, tally = spent(plan, grads, state.state, state.tally)
-        results, after = update(plan, grads, evidence, own, state.state, options, descent, decaying)
+            return {}, state._replace(tally=with_microbatch(stacking, grads, state, traced))
+        evidence, tally = spent(stacking, grads, state.state, state.tally)
+        results, after = update(stacking, grads, evidence, own, state.state, traced, last, decaying)
         return results, Tallying(after, tally)
 
     @with_default_promotion
@@ -124,12 +131,15 @@ def transformation(
         decaying = frozenset() if descent.weight_decay is None else decaying
         if swept := (gathered.keys() & _bare(state).sweeps.keys() & decaying) - set(touched_slots or ()):
             raise MovesIdleRows(swept)
-        results, state = step(Split.of((usable, own, whole, batch)), state, too_wide(batch), decaying)
+        results, state = step(
+            Split.of((usable, own, whole, batch)), state, numbers, too_wide(batch), decaying
+        )
         if isinstance(state, Tallying) and state.usable is not None:
             return updates, state
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
-        results |= {n: with_rows(x, x.rows, distinct=True) for n, x in results.items() if is_row_sparse(x)}
+        for name in (name for name in usable if is_row_sparse(results[name])):
+            results[name] = as_merged(results[name], is_whole=len(grads[name].rows) >= grads[name].num_rows)
         results |= {name: _bare_rows(name, results[name]) for name in gathered}
         return replace(updates, results, is_row_sparse), state
 

@@ -1,16 +1,20 @@
 """The optimizer's state. Checkpoints store it, so a change to its fields or its rules' needs a new format."""
 
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port._checks import check_same_shapes
-from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._optimizer.decay import Sweep
+from kfac_jax_port._factors.buckets import Buckets, Layout, Place
+from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.history import BlockHistory
+from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves, PyTree, named
 
 
@@ -20,12 +24,15 @@ class KfacState(NamedTuple):
     # Flax and Orbax list the fields when they refuse a checkpoint, so this one's name gives the remedy.
     kfac_format_3__open_others_with_kj_migrate: jax.Array
     starts: dict[str, jax.Array]  # keyed by each block's `Entry`; see `MeasuredRule.unfold` for the values
+    places: dict[str, jax.Array]  # its keys say where each array lies in its bucket
     steps: jax.Array  # taken; the skipped ones are not among them
     skipped_steps: jax.Array
     refused_inversions: jax.Array
     unscheduled_refreshes: jax.Array  # that each block set off, in the order of the blocks' names
     step_sizes: jax.Array  # the norm of each block's last step, in the same order
-    histories: dict[str, BlockHistory]  # by stack, for those that are sized
+    history: BlockHistory
+    statistics: Buckets
+    inverses: Inverses
     stacks: dict[str, Any]  # each in its rule's type
     velocity: PyTree  # momentum: a tree like the parameters, with None for those that have none
     sweeps: dict[str, Sweep]  # by table, with `decay_idle_rows`
@@ -52,29 +59,56 @@ class Entry(NamedTuple):
     start: int
     stop: int
     takes_average: bool  # whether its velocity averages gradients, and not steps
+    offset: int = 0  # of its stack's first group, in a flat vector
 
 
 def entries(keys: Iterable[str]) -> dict[str, Entry]:
     """The keys of `KfacState.starts`, by block."""
-    return {next(iter(entry.shapes)): entry for entry in (Entry(*json.loads(key)) for key in keys)}
+    return {next(iter(entry.shapes)): entry for entry in map(_entry, keys)}
 
 
-def initial_state(plan: Plan, params: Leaves, normalize: bool) -> KfacState:
-    """Without what `Descent` adds."""
+@functools.lru_cache(4096)
+def _entry(key: str) -> Entry:
+    return Entry(*json.loads(key))
+
+
+def layouts(keys: Iterable[str]) -> tuple[Layout, Layout]:
+    """From the keys of `KfacState.places`, those of the statistics and of the features."""
+    found = [(tuple(name), Place(*place, tuple(shape))) for name, *place, shape in map(json.loads, keys)]
+    return Layout({n: x for n, x in found if n[1:]}), Layout({n[0]: x for n, x in found if not n[1:]})
+
+
+def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str, int]]:
+    """`starts` and `places`."""
     starts = {}
-    for stack in plan.stacks:
-        for block, span in stack.spans:
+    for stack in stacking.stacks:
+        start, takes_average = 0, stack.momentum(normalize) == "before"
+        for block in stack.blocks:
             what = dict(zip(block.names, map(list, block.shapes), strict=True)), stack.title, block.estimator
-            entry = Entry(
-                *what, block.can_grow, stack.name, span.start, span.stop, stack.takes_average and normalize
-            )
-            starts[json.dumps(entry)] = jnp.array(span.start, jnp.int32)
-    counters = (jnp.zeros((), jnp.int32) for _ in range(3))
-    histories = {s.name: BlockHistory.empty(s.groups, s.block.dtype) for s in plan.sized}
-    stacks = {stack.name: stack.init(params) for stack in plan.stacks}
-    by_block = (jnp.zeros(len(plan.rules), dtype) for dtype in (jnp.int32, jnp.float32))
+            where = stack.name, start, start + block.shape[0]
+            starts[json.dumps(Entry(*what, block.can_grow, *where, takes_average, stack.offset))] = start
+            start += block.shape[0]
+    places = stacking.statistics.places | {(name,): x for name, x in stacking.features.places.items()}
+    return starts, {json.dumps([name, *place]): place.start for name, place in places.items()}
+
+
+def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacState:
+    """Without what `Descent` adds. What is not shaped like a parameter is NumPy's, so nothing is compiled."""
+    starts, places = jax.tree.map(np.int32, _keys(stacking, normalize))
+    counters = [np.int32(0)] * 3 + [np.zeros(len(stacking.rules), x) for x in (np.int32, np.float32)]
+
+    def buckets(layout: Layout, value: int, dtype: Any) -> Buckets:
+        return [np.broadcast_to(np.array(value, dtype(x)), shape) for x, shape in layout.buckets]
+
+    dtypes, ones = {x.name: x.block.dtype for x in stacking.stacks}, np.ones(stacking.groups, stacking.dtype)
+    sides = {stack.name: stack.identities() for stack in stacking.measured}
+    features = buckets(stacking.features, 1, dtypes.get)
+    inverses = Inverses(sides, features, features, ones, ones, ones, 0 * ones)
+    history = BlockHistory.empty(stacking.groups, stacking.dtype)
+    statistics = buckets(stacking.statistics, 0, lambda name: dtypes[name[0]])
+    stacks = {stack.name: stack.init(params) for stack in stacking.stacks}
     return KfacState._make(
-        [jnp.array(3, jnp.int32), starts, *counters, *by_block, histories, stacks, None, {}]
+        [np.int32(3), starts, places, *counters, history, statistics, inverses, stacks, None, {}]
     )
 
 
@@ -90,23 +124,19 @@ def check_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> None:
     check_same_shapes(known, shapes, "`params`", "the one given to the state's `init`", remedy)
 
 
-def check_blocks(state: KfacState, expected: KfacState) -> None:
+def check_blocks(state: KfacState, stacking: Stacking, normalize: bool, swept: set[str], moves: bool) -> None:
     """Refuses a state whose blocks are not those that this loss, batch and options give."""
-
-    def contents(state: KfacState) -> Leaves:
-        momentum = {name: x.shape for name, x in named(state.velocity).items()}
-        return {
-            name: (entry, jax.tree.map(jnp.shape, state.stacks.get(entry.stack)), momentum.get(name))
-            for name, entry in entries(state.starts).items()
-        }
-
-    if differing := sorted(state.sweeps.keys() ^ expected.sweeps.keys()):
+    if differing := sorted(state.sweeps.keys() ^ swept):
         raise ValueError(
             f"The state was made with another `decay_idle_rows` than this optimizer's, for {differing[:5]}. "
             "Convert it with `kfac_jax_port.migrate(state, tx.init(params))`."
         )
-    ours, theirs = contents(expected), contents(state)
-    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+    starts, places = _keys(stacking, normalize)
+    moving = {
+        name for rule in stacking.rules if moves and rule.momentum(normalize) for name in rule.block.names
+    }
+    blocks = entries(starts.keys() ^ state.starts.keys()).keys() | (moving ^ named(state.velocity).keys())
+    if differing := sorted(blocks or {json.loads(key)[0][0] for key in places.keys() ^ state.places.keys()}):
         raise ValueError(
             f"The state does not fit the blocks of this step, at {differing[:5]}. If another release wrote "
             "it, open it with `kfac_jax_port.migrate`. Or else it has other options, or the model uses its "

@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from kfac_jax_port._checks import check_flag, check_range
-from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.descent import Descent
 from kfac_jax_port._optimizer.injection import injectable
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.protocol import transformation
@@ -77,7 +77,7 @@ def scale_by_kfac(
         damping, absolute_damping, decay, update_every, invert_every, seed, normalize, orthogonalize
     )
     planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
-    return transformation(planner, options, NoDescent())
+    return transformation(planner, options, Descent())
 
 
 @injectable

@@ -1,109 +1,130 @@
 """One step. docs/method.md has the same stages, with their formulas."""
 
-import collections
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._curvature.plan import Plan
-from kfac_jax_port._optimizer.descent import Descent, NoDescent
+from kfac_jax_port._optimizer.descent import Descent, with_momentum
 from kfac_jax_port._optimizer.evidence import Evidence
-from kfac_jax_port._optimizer.gradients import prepare_gradients
-from kfac_jax_port._optimizer.refresh import Due, refresh, what_is_due, whitened_norms
+from kfac_jax_port._optimizer.gradients import gradients_and_norms
+from kfac_jax_port._optimizer.refresh import refresh
+from kfac_jax_port._optimizer.schedule import what_is_due
 from kfac_jax_port._optimizer.state import KfacState, entries
 from kfac_jax_port._placement import auto_sharded, spec_of
 from kfac_jax_port._rows import is_row_sparse, with_rows
-from kfac_jax_port._rules.base import Steps
+from kfac_jax_port._rules import sizing
+from kfac_jax_port._rules.base import Direction, MeasuredRule
 from kfac_jax_port._rules.context import Context, Options
+from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves
 
 
 def update(
-    plan: Plan,
+    stacking: Stacking,
     grads: Leaves,
     evidence: Evidence,
     params: Leaves,
     state: KfacState,
     options: Options,
-    descent: Descent | NoDescent,
+    descent: Descent,
     decaying: frozenset[str],
 ) -> tuple[Leaves, KfacState]:
     """The updates of the parameters that have a block, and the next state."""
-    gradients, norms = prepare_gradients(plan, grads, evidence.looked_up)
-    due = what_is_due(plan, state, norms, options, evidence.can_measure)
-    state, live, finite = refresh(plan, state, due, evidence, options)
-    context = Context(
-        options=options,
-        params=params,
-        gradients=gradients,
-        averages=gradients,
-        memory=0.0,
-        norms=norms,
-        whitened={},
-        clips={},
-        live=live,
-        finite=finite,
-        steps=state.steps,
-        histories=state.histories,
-        gains=evidence.gains,
-        starts=dict(zip(entries(state.starts), state.starts.values(), strict=True)),
-    )
-    position = state.steps + state.skipped_steps  # in the rate's schedule
-    descent = jax.tree.map(lambda x: x(position) if callable(x) else x, descent, is_leaf=callable)
+    gradients, norms = gradients_and_norms(stacking, grads, evidence.looked_up)
+    due = what_is_due(stacking, state, norms, options, evidence.can_measure)
+    state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options)
 
-    def step(
-        context: Context, state: KfacState, due: Due, descent: Descent | NoDescent
-    ) -> tuple[Leaves, KfacState]:
-        clipped, judged = _clip(plan, state, due.norms, context)
-        clipped, state = descent.average(plan, state, clipped)
-        found, state = _precondition(plan, state, clipped)
-        if options.normalize:
-            histories = {
-                n: x.after(judged[n], found[n].typical, due.statistics) for n, x in state.histories.items()
-            }
-            state = state._replace(histories=histories)
-        directions = {name: leaf for steps in found.values() for name, leaf in steps.leaves.items()}
-        updates, state = descent.apply(plan, directions, decaying, state, context)
-        squares = jnp.concatenate([jnp.zeros(0), *(found[stack.name].squares for stack in plan.stacks)])
-        sizes = factors.root(plan.by_block(plan.stacks, squares)) * descent.rates(plan, context)
-        return _finish(updates, sizes, state, context)
+    def step(given: Any, state: KfacState, descent: Descent, due: Any, plain: Any, whitened: Any) -> Any:
+        context = Context(*given, *_of_state(stacking, state), *[None] * 4)
+        context, judged = _judge(stacking, context, plain, due.whitened, whitened)
+        matrices, state, context, memory = _average(stacking, state, descent, context, plain)
+        found, state = _precondition(stacking, matrices, state, context)
+        scales, typical = sizing.scales(stacking, found, memory, context)
+        updates, rates, state = descent.apply(stacking, found, scales, decaying, state, context)
+        if context.options.normalize:
+            direction = stacking.flat({name: own.typical_direction for name, own in found.items()})
+            history = state.history.after(
+                judged, due.statistics, typical_step=typical, typical_direction=direction
+            )
+            state = state._replace(history=history)
+        lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
+        return _finish(updates, factors.root(stacking.by_block(lengths**2)) * rates, state, context)
 
     # `step` does not run the model, so the compiler may choose the shardings inside it.
+    given = options, params, gradients, live, evidence.squared_gains, finite
     specs = {n: jax.P() if is_row_sparse(g) else spec_of(g) for n, g in gradients.leaves.items()}
-    return auto_sharded(step, context, state, due, descent, specs=(specs, jax.tree.map(spec_of, state)))
+    arguments = given, state, descent.at(state.steps + state.skipped_steps), due, norms.plain, whitened
+    return auto_sharded(step, *arguments, specs=(specs, jax.tree.map(spec_of, state)))
 
 
-def _clip(plan: Plan, state: KfacState, before: Leaves, context: Context) -> tuple[Context, Leaves]:
-    """The context with clipped gradients; and by stack, the norms that they were judged by.
+def _of_state(stacking: Stacking, state: KfacState) -> tuple[Any, ...]:
+    """The fields of `Context` from `starts` to `share`."""
+    starts = dict(zip(entries(state.starts), state.starts.values(), strict=True))
+    statistics, history = stacking.by_stack(state.statistics), state.history
+    return starts, state.steps, statistics, stacking.features, state.inverses, history, history.share
+
+
+def _judge(
+    stacking: Stacking, context: Context, plain: jax.Array, before: jax.Array, after: jax.Array
+) -> tuple[Context, jax.Array]:
+    """The context with what follows from the gradients' norms; and the whitened ones that they are judged by.
 
     Those are from `before` the refresh, where there were factors then. After it, a corrupt input looks usual.
     """
-    whitened = whitened_norms(plan, state.stacks, context.norms)
-    whitened = {name: jnp.where(context.finite, norm, 0) for name, norm in whitened.items()}
-    judged, clips, leaves = {}, {}, dict(context.gradients.leaves)
-    for stack in plan.sized:
-        history, after = state.histories[stack.name], whitened[stack.name]
-        judged[stack.name] = norm = jnp.where(
-            (history.typical_norm > 0) & (after > 0), before[stack.name], after
-        )
-        clips[stack.name] = factors.ratio(history.clipped(norm), norm)
-        if context.options.normalize:
-            leaves |= stack.clipped(context.gradients, clips[stack.name])
-    gradients = context.gradients._replace(leaves=leaves)
-    return context._replace(gradients=gradients, averages=gradients, whitened=whitened, clips=clips), judged
+    history, is_sized = context.history, stacking.constant(lambda stack, _: stack.is_sized, bool)
+    after = jnp.where(context.finite & is_sized, after, 0)
+    judged = jnp.where((history.typical_norm > 0) & (after > 0), before, after)
+    clips = jnp.where(is_sized & context.options.normalize, factors.ratio(history.clipped(judged), judged), 1)
+    fade = sizing.fade(stacking, plain, after, context.inverses, history.noise)
+    return context._replace(moved=after > 0, clips=clips, fade=fade), judged
 
 
-def _precondition(plan: Plan, state: KfacState, context: Context) -> tuple[dict[str, Steps], KfacState]:
-    """Each stack's steps, and the rules' next states."""
-    found, stacks, by_rule = {}, {}, collections.defaultdict(list)
-    for stack in plan.stacks:
-        by_rule[type(stack)].append(stack)
-    for rule, own in by_rule.items():
-        for stack, (steps, after) in zip(own, rule.apply_all(own, state.stacks, context), strict=True):
-            found[stack.name], stacks[stack.name] = steps, after
-    return found, state._replace(stacks=stacks)
+def _average(
+    stacking: Stacking, state: KfacState, descent: Descent, context: Context, plain: jax.Array
+) -> tuple[Leaves, KfacState, Context, Any]:
+    """By stack, the clipped gradient after any momentum that comes first, in `Context.unit`; and its memory."""
+    first = descent.moving(stacking, "before", context.options.normalize)
+    beta = stacking.constant(lambda stack, _: stack.name in first) * descent.grown_momentum(context.steps)
+    norm = plain * context.clips
+    bound = beta * state.history.momentum_norm + (1 - beta) * norm
+    history = state.history._replace(
+        momentum_norm=jnp.where(context.finite, bound, state.history.momentum_norm)
+    )
+    unit = jax.lax.stop_gradient(jnp.maximum(bound, norm))
+    unit = jnp.where((unit > 0) & stacking.constant(lambda s, _: isinstance(s, MeasuredRule), bool), unit, 1)
+
+    matrices = {stack.name: stack.gradient(context.gradients) for stack in stacking.stacks}
+    loose = [
+        stack for stack in stacking.stacks if not stack.is_packed
+    ]  # each row of a pack has its own scale
+    matrices |= {
+        s.name: matrices[s.name] * factors.per_group(s.part(context.clips), matrices[s.name]) for s in loose
+    }
+    matrices, velocity = with_momentum(
+        first, matrices, state.velocity, descent.grown_momentum(context.steps), context
+    )
+    matrices |= {s.name: matrices[s.name] / factors.per_group(s.part(unit), matrices[s.name]) for s in loose}
+    return (
+        matrices,
+        state._replace(history=history, velocity=velocity),
+        context._replace(unit=unit),
+        beta / (1 - beta),
+    )
+
+
+def _precondition(
+    stacking: Stacking, matrices: Leaves, state: KfacState, context: Context
+) -> tuple[dict[str, Direction], KfacState]:
+    """Each stack's direction, and the rules' next states."""
+    found, states = {}, {}
+    for rule, group in itertools.groupby(stacking.stacks, type):
+        stacks = list(group)
+        for stack, pair in zip(stacks, rule.directions(stacks, matrices, state.stacks, context), strict=True):
+            found[stack.name], states[stack.name] = pair
+    return found, state._replace(stacks=states)
 
 
 def _finish(

@@ -11,8 +11,8 @@ from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
-from kfac_jax_port._rows.packing import pack_sparse
-from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, with_rows
+from kfac_jax_port._rows.packing import merged
+from kfac_jax_port._rows.row_sparse import RowSparse, as_merged, is_row_sparse, with_rows
 from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
@@ -124,11 +124,7 @@ def _init_on_host(
 
 
 def _merged(gradient: RowSparse) -> RowSparse:
-    def merge(values: Leaves) -> Leaves:
-        (pack,) = pack_sparse(values)
-        return pack.merged(values)
-
-    ids, rows = placement.auto_sharded(merge, {"table": gradient})["table"]
+    ids, rows = placement.auto_sharded(merged, gradient)
     return RowSparse(ids, rows.astype(gradient.dtype), gradient.num_rows)
 
 
@@ -146,7 +142,7 @@ def _with_idle_rows(name: str, gradient: RowSparse, state: Any) -> RowSparse:
 
 def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:
     used = (table.ids < table.num_rows).reshape(-1, *[1] * (rows.ndim - 1))
-    return with_rows(table, jnp.where(used, rows, 0), distinct=True)
+    return as_merged(with_rows(table, jnp.where(used, rows, 0)))
 
 
 def _per_row_state(owned: Ownership, state: Any, params: PyTree, tables: Leaves) -> dict[Any, Any]:

@@ -1,7 +1,5 @@
 """The norm of a tree that holds row-sparse values."""
 
-import collections
-
 import jax
 import optax
 
@@ -31,9 +29,6 @@ def global_norm(tree: PyTree) -> jax.Array:
 @jax.jit
 def _merged_rows(values: list[RowSparse]) -> list[jax.Array]:
     def merge(values: list[RowSparse]) -> list[jax.Array]:
-        alike: dict[object, dict[str, RowSparse]] = collections.defaultdict(dict)  # these share their kernels
-        for index, value in enumerate(values):
-            alike[value.shape[1:], value.dtype][str(index)] = value
-        return [pack.rows for own in alike.values() for pack in pack_sparse(own)]
+        return [rows for pack in pack_sparse({str(i): x for i, x in enumerate(values)}) for rows in pack.rows]
 
     return placement.auto_sharded(merge, values)

@@ -1,10 +1,11 @@
-"""The gradients of tables of one width as one matrix, so that a program need not grow with their number."""
+"""The gradients of many tables as a few matrices, so that a program need not grow with their number."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ _MOST_IDS = 2**31 - 1
 _SMALL = 2**16  # entries of a dense gradient that cost less to copy, or to send to all devices, than a kernel
 
 _Ids = Mapping[str, jax.Array]  # by table; its length stands for no row
+_Kind = Callable[[str], Hashable]  # tables share a matrix if this is equal, and their width
 
 
 class Merged(NamedTuple):
@@ -35,110 +37,172 @@ class Pack:
     """A table has a slot for each of its rows, or for each entry of its gradient if those are fewer."""
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    tiling: Tiling = dataclasses.field(metadata={"static": True})
-    rows: jax.Array  # (slots, width), of all tables but the last few
-    apart: list[jax.Array]  # the rows of those: large dense gradients, which are not copied
-    ids: jax.Array | None  # of each slot's row in its own table, if the gradients are row-sparse
+    tiling: Tiling = dataclasses.field(metadata={"static": True})  # of the slots
+    counts: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the tables in each matrix
+    rows: list[jax.Array]  # (slots, width). A table that has a matrix to itself is not padded
+    ids: list[jax.Array]  # by table, of each slot's row, if the gradients are row-sparse
     found: jax.Array  # the slot of each id that was asked for, table after table; else an unused one or none
 
+    def _parts(self) -> Iterator[tuple[int, Tiling, jax.Array]]:
+        edges = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
+        return ((a, self.tiling.part(a, b), rows) for (a, b), rows in zip(edges, self.rows, strict=True))
+
+    @functools.cached_property
     def squares(self) -> jax.Array:
         """Each slot's squared norm, as `(tiles, tile)`."""
-        joined, *apart = (jnp.sum(rows * rows, axis=1) for rows in (self.rows, *self.apart))
-        return self.tiling.tiled(jnp.concatenate([joined, *self.tiling.pad(apart, first=self._joined)]))
+        sums = [(tiling, jnp.sum(rows * rows, axis=1)) for _, tiling, rows in self._parts()]
+        padded = [own if len(own) == tiling.edges[-1] else tiling.join([own]) for tiling, own in sums]
+        return self.tiling.tiled(jax.lax.concatenate(padded, 0))
 
     def map_tiles(self, fn: Callable[[jax.Array, np.ndarray], jax.Array]) -> "Pack":
         """With other rows. `fn` takes them as `(tiles, tile, width)`, and each tile's place in `names`."""
-        tiles = self.tiling.tiled(self.rows)
-        rows = fn(tiles, self.tiling.owners[: len(tiles)]).reshape(self.rows.shape)
-        apart = [fn(own[None], np.array([place]))[0] for place, own in enumerate(self.apart, self._joined)]
-        return dataclasses.replace(self, rows=rows, apart=apart)
+        found = [
+            fn(rows[None], np.array([first]))[0]
+            if len(tiling.lengths) == 1
+            else fn(tiling.tiled(rows), first + tiling.owners).reshape(rows.shape)
+            for first, tiling, rows in self._parts()
+        ]
+        return dataclasses.replace(self, rows=found)
 
-    def scaled(self, scales: jax.Array) -> list[jax.Array]:
-        """Each table's rows, times a number for each slot."""
-        tables = zip(
-            self.tiling.split(self.rows) + self.apart, self.tiling.split(scales.ravel()), strict=True
-        )
-        return [rows * scale[:, None] for rows, scale in tables]
-
-    @property
-    def _joined(self) -> int:
-        return len(self.names) - len(self.apart)
+    def tables(self) -> list[jax.Array]:
+        """Each one's rows."""
+        return [own for _, tiling, rows in self._parts() for own in tiling.split(rows)]
 
     def merged(self, values: Mapping[str, RowSparse]) -> dict[str, Merged]:
         """By table, with rows shaped like those of `values`."""
-        assert self.ids is not None
-        parts = zip(self.names, self.tiling.split(self.ids), self.tiling.split(self.rows), strict=True)
+        parts = zip(self.names, self.ids, self.tables(), strict=True)
         return {n: Merged(ids, rows.reshape(len(ids), *values[n].shape[1:])) for n, ids, rows in parts}
 
 
-def pack_sparse(values: Mapping[str, RowSparse], wanted: _Ids | None = None) -> list[Pack]:
+def merged(value: RowSparse) -> Merged:
+    (pack,) = pack_sparse({"": value})
+    return pack.merged({"": value})[""]
+
+
+def pack_sparse(
+    values: Mapping[str, RowSparse], wanted: _Ids | None = None, kind: _Kind = type
+) -> list[Pack]:
     """Adds up repeated rows, and finds the `wanted` ids. Merging a result again leaves each row in place."""
     if wanted is None:
         wanted = dict.fromkeys(values, jnp.zeros(0, jnp.int32))
-    groups = _groups({name: value.num_rows for name, value in values.items()}, _MOST_IDS)
-    return [_merge({name: values[name] for name in names}, wanted) for names in groups]
+    groups = _groups(values, lambda value: value.num_rows, _MOST_IDS)
+    return [_merge({name: values[name] for name in names}, wanted, kind) for names in groups]
 
 
-def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids) -> list[Pack]:
-    most = _SMALL if any(map(placement.may_be_sharded, matrices.values())) else _MOST_IDS
-    packs = []
-    for names in _groups({name: matrix.size for name, matrix in matrices.items()}, most):
-        own = [matrices[name] for name in names]
-        tiling = Tiling.of([len(matrix) for matrix in own], own[0].shape[1])
-        spans = zip(names, tiling.edges, tiling.lengths, strict=False)
-        found = [_shifted(wanted[name], length, start, tiling.edges[-1]) for name, start, length in spans]
-        small = [matrix for matrix in own if matrix.size <= _SMALL] or own[:1]
-        rows = tiling.join(small)
-        packs.append(Pack(tuple(names), tiling, rows, own[len(small) :], None, jnp.concatenate(found)))
+def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids, kind: _Kind) -> list[Pack]:
+    """A large gradient is not copied: it is a matrix of its own."""
+    most, packs = _SMALL if any(map(placement.may_be_sharded, matrices.values())) else _MOST_IDS, []
+    for group in _groups(matrices, lambda matrix: matrix.size, most):
+        parts = _alike(group, lambda name: (kind(name), name if matrices[name].size > _SMALL else None))
+        names = [name for part in parts for name in part]
+        tiling = Tiling.of(*zip(*(matrices[name].shape for name in names), strict=True))
+        found = _shifted([wanted[name] for name in names], tiling.lengths, tiling.edges, tiling.edges[-1])
+        own = [[matrices[name] for name in part] for part in parts]
+        rows = [Tiling(tuple(map(len, x)), tiling.tile).join(x) if x[1:] else x[0] for x in own]
+        packs.append(Pack(tuple(names), tiling, tuple(map(len, parts)), rows, [], found))
     return packs
 
 
-def _groups(sizes: Mapping[str, int], most: int) -> list[list[str]]:
-    """Names in the order of their sizes, which add up to `most` at most. A larger one is alone."""
+def _alike(names: Sequence[str], key: _Kind) -> list[list[str]]:
+    groups: dict[Hashable, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return list(groups.values())
+
+
+def _groups(values: Mapping[str, Any], size: Callable[[Any], int], most: int) -> list[list[str]]:
+    """Names of one dtype in the order of their sizes, which add up to `most` at most. A larger one is alone."""
     groups: list[list[str]] = []
-    room = -1
-    for name in sorted(sizes, key=sizes.__getitem__):
-        if sizes[name] > room:
-            groups, room = [*groups, []], most
-        groups[-1].append(name)
-        room -= sizes[name]
+    for names in _alike(list(values), lambda name: working_dtype(values[name].dtype)):
+        room = -1
+        for name in sorted(names, key=lambda name: size(values[name])):
+            if size(values[name]) > room:
+                groups, room = [*groups, []], most
+            groups[-1].append(name)
+            room -= size(values[name])
     return groups
 
 
-@jax.jit  # traced once for all tables
-def _shifted(ids: jax.Array, length: int, start: int, nowhere: int) -> jax.Array:
-    return jnp.where(ids < length, ids + start, nowhere)
+def _shifted(
+    ids: Sequence[jax.Array], lengths: Sequence[int], starts: Sequence[int], nowhere: int
+) -> jax.Array:
+    """Some tables' ids, joined, each moved to its table's start. Neighbours that have as many share a kernel."""
+    parts = []
+    for _, run in itertools.groupby(zip(ids, lengths, starts, strict=False), lambda x: len(x[0])):
+        own, *numbers = zip(*run, strict=True)
+        joined, (length, start) = jax.lax.concatenate(own, 0), np.array(numbers, np.int32)[..., None]
+        joined = joined.reshape(len(own), len(own[0]))
+        parts.append(jnp.where(joined < length, joined + start, nowhere).ravel())
+    return jax.lax.concatenate(parts, 0)
 
 
-def _merge(values: Mapping[str, RowSparse], wanted: _Ids) -> Pack:
+def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
     """In a short table a row's slot is its id. In a long one it is the place where the id first occurs."""
-    width = math.prod(next(iter(values.values())).shape[1:])
     ids = {name: placement.replicate(value.ids) for name, value in values.items()}
-    rows = {name: placement.replicate(x.rows).reshape(len(x.rows), width) for name, x in values.items()}
     lengths = {name: value.num_rows for name, value in values.items()}
-    long = [name for name in values if lengths[name] > len(ids[name])]
-    short = [name for name in values if name not in long]
-    tiling = Tiling.of([min(lengths[name], len(ids[name])) for name in long + short], width)
-    border, size = tiling.edges[len(long)], tiling.edges[-1]
+    widths = {name: math.prod(value.shape[1:]) for name, value in values.items()}
+    is_long = {name: lengths[name] > len(ids[name]) for name in values}
+    parts = _alike(sorted(values, key=is_long.__getitem__, reverse=True), lambda x: (kind(x), widths[x]))
+    names = [name for part in parts for name in part]
+    tiling = Tiling.of(
+        [min(lengths[name], len(ids[name])) for name in names], [*map(widths.__getitem__, names)]
+    )
+    starts, size = dict(zip(names, tiling.edges, strict=False)), tiling.edges[-1]
+    slots, found, distinct = _search(
+        [name for name in names if is_long[name]], ids, wanted, lengths, tiling.tile
+    )
 
-    def shifted(ids: _Ids, names: list[str], starts: list[int], nowhere: int) -> list[jax.Array]:
-        spans = zip(names, starts, strict=False)
-        return [_shifted(ids[name], lengths[name], start, nowhere) for name, start in spans]
+    matrices, places = [], []
+    for part in parts:
+        own, first = tiling.part(names.index(part[0]), names.index(part[-1]) + 1), starts[part[0]]
+        count, targets = own.edges[-1] if part[1:] else own.lengths[0], []
+        long, short = ([name for name in part if is_long[name] == flag] for flag in (True, False))
+        if long:
+            targets.append(slots(long))
+            places.append(jnp.where((hits := found(long)) >= 0, first + hits, size))
+        if short:
+            ends, edges = [lengths[name] for name in short], own.edges[len(long) :]
+            targets.append(_shifted([ids[name] for name in short], ends, edges, count))
+            places.append(_shifted([wanted[name] for name in short], ends, [starts[x] for x in short], size))
+            used = jnp.full(count, -1, jnp.int32).at[targets[-1]]
+            used = used.set(jax.lax.concatenate([ids[name] for name in short], 0), mode="drop")
+            distinct |= {
+                name: jax.lax.slice_in_dim(used, at, at + lengths[name])
+                for name, at in zip(short, edges, strict=False)
+            }
+        rows = [placement.replicate(values[x].rows).reshape(len(ids[x]), widths[x]) for x in part]
+        rows = [x.astype(working_dtype(x.dtype)) for x in rows]
+        rows[: len(long)] = own.pad(rows[: len(long)]) if part[1:] else rows[: len(long)]
+        entries, at = jax.lax.concatenate(rows, 0), jax.lax.concatenate(targets, 0)
+        matrices.append(jax.ops.segment_sum(entries, at[: len(entries)], count))
+    counts, by_table = tuple(map(len, parts)), [distinct[name] for name in names]
+    return Pack(tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(places, 0))
 
-    slots, found, distinct = [], [], []
-    if long:  # their ids are laid end to end, so that one search serves all
-        *starts, bound = itertools.accumulate((lengths[name] for name in long), initial=0)
-        keys = jnp.concatenate(tiling.pad(shifted(ids, long, starts, bound), bound))
-        first = first_occurrence(jnp.concatenate([keys, *shifted(wanted, long, starts, bound)]), bound=bound)
-        slots.append(jnp.where(keys < bound, first[:border], size))
-        found.append(jnp.where(first[border:] < border, first[border:], size))
-        distinct.append(jnp.where(slots[0] == jnp.arange(border), tiling.join([ids[n] for n in long]), -1))
-    if short:
-        starts = tiling.edges[len(long) :]
-        slots.append(jnp.concatenate(shifted(ids, short, starts, size)))
-        found += shifted(wanted, short, starts, size)
-        unused = jnp.full(size - border, -1, jnp.int32).at[slots[-1] - border]
-        distinct.append(unused.set(jnp.concatenate([ids[name] for name in short]), mode="drop"))
-    entries = jnp.concatenate([*tiling.pad([rows[name] for name in long]), *(rows[name] for name in short)])
-    sums = jax.ops.segment_sum(entries.astype(working_dtype(entries.dtype)), jnp.concatenate(slots), size)
-    return Pack((*long, *short), tiling, sums, [], jnp.concatenate(distinct), jnp.concatenate(found))
+
+def _search(
+    names: list[str], ids: _Ids, wanted: _Ids, lengths: Mapping[str, int], tile: int
+) -> tuple[Any, Any, dict[str, jax.Array]]:
+    """One search for all long tables, whose ids are laid end to end.
+
+    For some neighbouring tables, the two functions give the slots of their entries and of their `wanted` ids,
+    counted from the first table's, or a negative number for none. By table, it also gives its `Merged.ids`.
+    """
+    if not names:
+        return None, None, {}
+    tiling, ends = Tiling(tuple(len(ids[name]) for name in names), tile), [lengths[name] for name in names]
+    *starts, bound = itertools.accumulate(ends, initial=0)
+    keys = _shifted(tiling.pad([ids[name] for name in names], _MOST_IDS), ends, starts, bound)
+    keys = jax.lax.concatenate([keys, _shifted([wanted[name] for name in names], ends, starts, bound)], 0)
+    first, border = first_occurrence(keys, bound=bound), tiling.edges[-1]
+    first = jnp.where((keys < bound) & (first < border), first, -1)
+
+    def cut(edges: Sequence[int]) -> Callable[[list[str]], jax.Array]:
+        def of(own: list[str]) -> jax.Array:
+            start, stop = names.index(own[0]), names.index(own[-1]) + 1
+            return jax.lax.slice_in_dim(first, edges[start], edges[stop]) - tiling.edges[start]
+
+        return of
+
+    asked = list(itertools.accumulate((len(wanted[name]) for name in names), initial=border))
+    distinct = jnp.where(first[:border] == jnp.arange(border), tiling.join([ids[name] for name in names]), -1)
+    return cut(tiling.edges), cut(asked), dict(zip(names, tiling.split(distinct), strict=True))

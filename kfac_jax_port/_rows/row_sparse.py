@@ -61,7 +61,9 @@ class RowSparse(metaclass=_NamesRemedy):
     """
 
     __array_ufunc__ = None  # makes NumPy defer to __radd__
-    _distinct = False  # whether no id repeats. It only saves work, so crossing `jit` may forget it
+    # These only save work, so crossing `jit` may forget them.
+    _distinct = False  # whether no id repeats
+    _is_whole = False  # whether `rows` is the whole table, with zeros where an entry is ignored
 
     def __init__(self, ids: Any, rows: Any, num_rows: int) -> None:
         ids, rows, num_rows = integers("ids", ids), jnp.asarray(rows), operator.index(num_rows)
@@ -108,7 +110,10 @@ class RowSparse(metaclass=_NamesRemedy):
         if is_row_sparse(other):
             ids, rows = placement.auto_sharded(concatenated, [(x.ids, x.rows) for x in (self, other)])
             return RowSparse(ids, rows, self.num_rows)
-        table, entries = jnp.asarray(other), (self.ids, self.rows)
+        table = jnp.asarray(other)
+        if self._is_whole and not placement.on_host(table):
+            return table + self.rows.astype(table.dtype)
+        entries = self.ids, self.rows
         if table.dtype.itemsize < 4 and not self._distinct:
             entries = placement.auto_sharded(functools.partial(_summed, self.num_rows), *entries)
         return write_rows(table, *entries, add=True)
@@ -178,8 +183,15 @@ def densified(value: Any) -> Any:
     return value.to_dense() if is_row_sparse(value) else value
 
 
-def with_rows(value: RowSparse, rows: Any, distinct: bool = False) -> RowSparse:
-    """`value`'s ids with other rows. With `distinct`, the caller knows that no id repeats."""
+def with_rows(value: RowSparse, rows: Any) -> RowSparse:
+    """`value`'s ids with other rows."""
     result = RowSparse.tree_unflatten(value.num_rows, (rows, value._ids))
-    result._distinct = distinct or value._distinct
+    result._distinct, result._is_whole = value._distinct, value._is_whole
+    return result
+
+
+def as_merged(value: RowSparse, is_whole: bool = False) -> RowSparse:
+    """The same value, of which the caller knows that no id repeats."""
+    result = with_rows(value, value.rows)
+    result._distinct, result._is_whole = True, is_whole
     return result

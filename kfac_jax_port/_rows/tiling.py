@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_WIDEST = 1024  # a wider row's factor is diagonal, and costs little to copy for each tile
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
@@ -17,11 +19,14 @@ class Tiling:
     tile: int
 
     @classmethod
-    def of(cls, lengths: Sequence[int], least: int) -> "Tiling":
-        """About an eighth is padding, unless that takes tiles shorter than `least`."""
-        longest, mean = max(lengths), sum(lengths) // len(lengths)
-        tile = longest if 7 * longest <= 8 * mean else min(longest, max(mean // 4, least))
+    def of(cls, lengths: Sequence[int], widths: Sequence[int]) -> "Tiling":
+        """About an eighth of the entries is padding, unless that takes tiles shorter than a row is wide."""
+        longest, mean = max(lengths), int(np.average(lengths, weights=np.maximum(widths, 1)))
+        tile = longest if 7 * longest <= 8 * mean else min(longest, max(mean // 4, min(max(widths), _WIDEST)))
         return cls(tuple(lengths), max(tile, 1))
+
+    def part(self, start: int, stop: int) -> "Tiling":
+        return Tiling(self.lengths[start:stop], self.tile)
 
     @property
     def _tiles(self) -> list[int]:
@@ -36,20 +41,19 @@ class Tiling:
     def owners(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self._tiles)
 
-    def pad(self, arrays: Sequence[jax.Array], fill: Any = 0, first: int = 0) -> list[jax.Array]:
-        """Some consecutive arrays, from the `first` on, each with its padding."""
-        gaps = [tiles * self.tile - len(x) for tiles, x in zip(self._tiles[first:], arrays, strict=False)]
+    def pad(self, arrays: Sequence[jax.Array], fill: Any = 0) -> list[jax.Array]:
+        """The first arrays, each with its padding."""
+        gaps = [tiles * self.tile - len(x) for tiles, x in zip(self._tiles, arrays, strict=False)]
         return [
             jax.lax.pad(x, np.array(fill, x.dtype), [(0, gap, 0), *[(0, 0, 0)] * (x.ndim - 1)]) if gap else x
             for x, gap in zip(arrays, gaps, strict=True)
         ]
 
-    def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
-        return jnp.concatenate(self.pad(arrays))
+    def join(self, arrays: Sequence[jax.Array], fill: Any = 0) -> jax.Array:
+        return jax.lax.concatenate(self.pad(arrays, fill), 0)
 
     def split(self, joined: jax.Array) -> list[jax.Array]:
-        """The arrays that `joined` is long enough for."""
-        spans = ((at, n) for at, n in zip(self.edges, self.lengths, strict=False) if at < len(joined))
+        spans = zip(self.edges, self.lengths, strict=False)
         return [jax.lax.slice_in_dim(joined, start, start + length) for start, length in spans]
 
     def tiled(self, joined: jax.Array) -> jax.Array:
@@ -62,10 +66,3 @@ class Tiling:
         if len(sums) == count:
             return sums
         return jnp.where(self.owners == np.arange(count)[:, None], sums, 0).sum(1)
-
-
-def pick(values: jax.Array, places: np.ndarray) -> jax.Array:
-    """`values[places]`, with no gather where that changes nothing."""
-    if np.array_equal(places, np.arange(len(places))):
-        return values[: len(places)]
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

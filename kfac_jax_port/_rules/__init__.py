@@ -1,12 +1,7 @@
-"""One rule for each kind of block. A block gets the first here that suits it."""
+"""One file for each kind of block. Defining a rule's class is all that it takes to add one."""
 
-from kfac_jax_port._rules.base import Rule
-from kfac_jax_port._rules.identity import Identity
-from kfac_jax_port._rules.kronecker import Kronecker
-from kfac_jax_port._rules.per_example import PerExample
-from kfac_jax_port._rules.squared import Squared
-from kfac_jax_port._rules.table import Table
-from kfac_jax_port._rules.tied import Tied
-from kfac_jax_port._rules.vector import Vector
+import importlib
+import pkgutil
 
-RULES: list[type[Rule]] = [Table, Tied, Vector, Kronecker, PerExample, Squared, Identity]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

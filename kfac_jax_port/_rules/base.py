@@ -2,62 +2,76 @@
 
 import abc
 import dataclasses
-import itertools
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._blocks import Activations, Block
-from kfac_jax_port._rules.context import Context, Gradients, Leaves, Options
-from kfac_jax_port._rules.damping import Damped
+from kfac_jax_port import _settings as settings
+from kfac_jax_port._curvature import Activations, Block
+from kfac_jax_port._curvature.requests import Request
+from kfac_jax_port._factors.buckets import concatenate
+from kfac_jax_port._factors.damping import Factors, Sides
+from kfac_jax_port._rules.context import Context, Gradients
 from kfac_jax_port._tracing import Layer, Taps, Value
+from kfac_jax_port._trees import Leaves
 
-State = TypeVar("State")
+RULES: list[type["Rule"]] = []  # every subclass that has a `title` of its own
 
 
-class Steps(NamedTuple):
-    """A stack's preconditioned gradients."""
+class Direction(NamedTuple):
+    """A stack's preconditioned gradient. After `step`, each field has a number for each group."""
 
-    leaves: Leaves  # in the form of `Gradients.compact`
-    squares: jax.Array  # each group's squared norm, for `diagnostics`
-    typical: Any = None  # if they are sized, the next `BlockHistory.typical_step`
-
-    @classmethod
-    def of(cls, leaves: Leaves, typical: jax.Array | None = None) -> "Steps":
-        """For blocks of one parameter and one group, in the stack's order."""
-        return cls(leaves, jnp.stack([jnp.sum(leaf * leaf) for leaf in leaves.values()]), typical)
+    step: Any  # in the form of `Rule.fold`
+    squares: jax.Array  # its squared norm
+    change: jax.Array | None = None  # its mean squared effect on the layer's output; None if it has its size
+    typical_step: jax.Array | None = None  # this and the next go into the `BlockHistory`
+    typical_direction: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule(abc.ABC, Generic[State]):
-    """The rule of one block, or of a stack of them, whose factors are joined along the axis of groups.
-
-    `init`, `damp` and `apply` work on the whole stack. The other methods speak of `block`, the first.
-    """
+class Rule(abc.ABC):
+    """The rule of one block, or of a stack of them, whose arrays are joined along a first axis of groups."""
 
     blocks: tuple[Block, ...]
+    offset: int = 0  # of its first group, among those of all stacks
+
     title: ClassVar[str]  # checkpoints store it
-    kinds: ClassVar[tuple[str, ...]]  # the labels in `blocks=` that it serves
-    is_sized: ClassVar[bool] = False  # whether it has a `BlockHistory`, and so its gradient is clipped
-    takes_gains: ClassVar[bool] = False  # whether it wants `Context.gains`
+    kinds: ClassVar[tuple[Request, ...]]  # those that it serves
+    is_general: ClassVar[bool] = False  # whether it yields to any other rule that suits a block
+    is_sized: ClassVar[bool] = False  # whether its gradient is clipped, and its step follows a `BlockHistory`
+    is_packed: ClassVar[bool] = False  # whether it reads `Gradients.packs`, and counts lookups on every step
+    takes_table_scale: ClassVar[bool] = True  # if it is looked up
+    takes_gains: ClassVar[bool] = False  # whether it wants `Context.squared_gains`
+
+    def __init_subclass__(cls) -> None:
+        if "title" in vars(cls):
+            RULES.append(cls)
 
     @abc.abstractmethod
-    def init(self, params: Leaves) -> State: ...
+    def direction(self, matrix: Any, state: Any, context: Context) -> tuple[Direction, Any]:
+        """From the folded gradient, clipped and after any momentum that comes first; and the next state."""
 
     @abc.abstractmethod
-    def apply(self, state: State, context: Context) -> tuple[Steps, State]:
-        """The steps, and the next state."""
+    def factors(self, statistics: Any) -> tuple[jax.Array, jax.Array]:
+        """The input and output factors of its Fisher block, undamped."""
 
     @classmethod
-    def apply_all(cls, stacks: Sequence[Self], states: Leaves, context: Context) -> list[tuple[Steps, State]]:
-        """`apply` for all stacks of this rule, which may share kernels. `states` is by stack."""
-        return [stack.apply(states[stack.name], context) for stack in stacks]
+    def directions(
+        cls, stacks: Sequence[Self], matrices: Leaves, states: Leaves, context: Context
+    ) -> list[tuple[Direction, Any]]:
+        """`direction` for all stacks of this rule, which may share kernels. The arguments are by stack."""
+        return [stack.direction(matrices[stack.name], states[stack.name], context) for stack in stacks]
+
+    def init(self, params: Leaves) -> Any:
+        """Its own state. Each array is one for all, one by group, or under the name of a block."""
 
     def suits(self) -> bool:
-        return self.block.kind in self.kinds
+        return any(self.block.kind == request.kind for request in self.kinds)
 
     def label(self) -> str:
         """What `describe` calls the block."""
@@ -71,32 +85,46 @@ class Rule(abc.ABC, Generic[State]):
         """Whether a row without a gradient gets no step. If not, the gradient is made dense."""
         return self.block.is_table
 
-    def norms(self, gradients: Gradients) -> jax.Array:
-        """Of the gradient's parts, as `(groups, parts)`. They show whether it is finite."""
-        return factors.length(gradients.compact(self.name))[None, None]
+    def momentum(self, normalize: bool) -> Literal["before", "after"] | None:
+        """On which side of `direction` it comes. A table has none: it would move the idle rows."""
+        return None if self.block.is_table else "before" if self.is_sized and normalize else "after"
 
-    def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
-        """The `norms` of the parts, where an input counts for more if the factor has seen little of it."""
-        return norms
+    def scale(self, block: Block, normalize: bool) -> float:
+        """How many times the learning rate one of its blocks steps."""
+        return 1.0
 
-    def clipped(self, gradients: Gradients, clips: jax.Array) -> Leaves:
-        """The stack's gradients, dense, with each group's multiplied by its entry in `clips`."""
-        leaves: Leaves = {}
-        for block, span in self.spans:
-            shares = block.unfold(jnp.broadcast_to(clips[span, None, None], block.shape))
-            leaves |= {name: x * shares[name] for name, x in gradients.dense(block).items()}
-        return leaves
+    def gradient(self, gradients: Gradients) -> Any:
+        """Folded."""
+        return self.fold({self.name: gradients.compact(self.name)})
 
-    def scale(self, table_scale: Any, normalize: bool) -> Any:
-        """How many times the learning rate the block steps."""
-        return table_scale if "table" in self.block.layer else 1.0
+    def fold(self, leaves: Leaves) -> Any:
+        return leaves[self.name][None]
+
+    def unfold(self, matrix: Any, starts: Leaves) -> Leaves:
+        return {self.name: matrix[0]}
+
+    def steps(self, matrix: Any, scales: jax.Array, context: Context) -> Leaves:
+        """By parameter, in the form of `Gradients.compact`: each group's direction times its scale."""
+        return self.unfold(matrix * factors.per_group(scales, matrix), context.starts)
+
+    def squares(self, gradient: Any) -> tuple[jax.Array, Any]:
+        """The folded gradient's, as `(groups, features)` or `(groups, 1)`; and their unit, or None for 1."""
+        return jnp.sum(gradient * gradient)[None, None], None
 
     def from_gradient(self, gradient: Callable[[], Leaves]) -> Any:
         """The statistics that `fisher` takes for a block that no backward pass measures."""
 
-    def factors(self, statistics: Any) -> tuple[jax.Array, jax.Array]:
-        """The undamped input and output factors; by default, those of a block of zeros."""
-        return jnp.ones((1, 1), self.block.dtype), jnp.zeros(self.block.shape[::2], self.block.dtype)
+    def grows_with_loss(self, statistics: Any) -> Any:
+        """For each statistic, whether it has the loss's scale. The others are sums over the layer's inputs."""
+        return jax.tree.map_with_path(lambda path, _: path[-1].name == "output", statistics)
+
+    def part(self, flat: jax.Array) -> jax.Array:
+        """Its own entries of a vector of all groups."""
+        return jax.lax.slice_in_dim(flat, self.offset, self.offset + self.groups).astype(self.block.dtype)
+
+    def zeros(self, shape: tuple[int, ...] = ()) -> Any:
+        """Of `shape` for each group. They are NumPy's, and take no memory."""
+        return np.broadcast_to(np.zeros((), self.block.dtype), (self.groups, *shape))
 
     @property
     def block(self) -> Block:
@@ -106,38 +134,24 @@ class Rule(abc.ABC, Generic[State]):
     def name(self) -> str:
         return self.block.name
 
-    @property
-    def takes_average(self) -> bool:
-        """Whether momentum comes before the rule, with `normalize`. Else it comes after; a table has none."""
-        return self.is_sized and not self.block.is_table
-
-    @property
+    @functools.cached_property
     def groups(self) -> int:
         return sum(block.shape[0] for block in self.blocks)
 
-    @property
-    def spans(self) -> list[tuple[Block, slice]]:
-        edges = [0, *itertools.accumulate(block.shape[0] for block in self.blocks)]
-        return list(zip(self.blocks, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
 
-
-class MeasuredRule(Rule[State]):
-    """A rule whose state has `statistics`, which a refresh averages, and their `inverses`, by group."""
+class MeasuredRule(Rule):
+    """A rule with statistics, which a refresh averages, damps and inverts. By default it is plain K-FAC."""
 
     is_sized = True
-    counts_lookups = False  # whether `apply` counts the live ids, which a refresh then leaves out
+    has_input: ClassVar[bool] = True  # whether it has an input factor to invert
+
+    @abc.abstractmethod
+    def no_statistics(self) -> Any:
+        """`zeros` in the form of the whole stack's statistics."""
 
     @abc.abstractmethod
     def observe(self, activations: Activations, outputs: Any) -> Any:
-        """One batch's statistics, given `observe_outputs` summed over the backward passes."""
-
-    @abc.abstractmethod
-    def damp(self, statistics: Any, options: Options) -> Damped:
-        """The factors to invert. All rules' are inverted together, as one call serves all of a size."""
-
-    def for_fisher(self, statistics: Any) -> Any:
-        """The part of `observe`'s result that a `Fisher` keeps."""
-        return statistics
+        """One block's statistics on a batch, given `observe_outputs` summed over the backward passes."""
 
     def observe_outputs(self, activations: Activations, cotangents: Taps) -> Any:
         return activations.outputs(cotangents, self.block.output_full)
@@ -146,6 +160,37 @@ class MeasuredRule(Rule[State]):
         """The values of the forward pass that it observes."""
         return layer.operands
 
+    def for_fisher(self, statistics: Any) -> Any:
+        """The part of `observe`'s result that a `Fisher` keeps."""
+        return statistics
+
+    def declare(self, statistics: Any) -> Factors:
+        """What is to be damped and inverted."""
+        inputs, outputs = self.factors(statistics)
+        if not self.has_input:
+            return Factors(None, outputs, settings.OUTPUT_DAMPING)
+        return Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs))
+
+    @property
+    def features(self) -> int:
+        """How many `Factors.squares` a group has."""
+        return self.block.shape[1] * self.has_input
+
+    def identities(self) -> Sides:
+        """Its inverses before the first refresh."""
+
+        def identity(shape: tuple[int, ...]) -> Any:
+            one = (np.eye if len(shape) == 2 else np.ones)(shape[0], dtype=self.block.dtype)
+            return np.broadcast_to(one, (self.groups, *shape))
+
+        inputs, outputs = self.block.factor_shapes
+        return Sides(identity(inputs) if self.has_input else None, identity(outputs))
+
+    def direction(self, matrix: jax.Array, state: Any, context: Context) -> tuple[Direction, Any]:
+        step, half = precondition(matrix, context.inverses.sides[self.name])
+        change = factors.inner(step, half) / self.block.shape[2]
+        return Direction(step, factors.inner(step, step), change), state
+
     def label(self) -> str:
         block, (groups, inputs, outputs), words = self.block, self.block.shape, ("diagonal", "full")
         first = "1" if block.is_vector else f"{words[block.input_full]} {inputs}"
@@ -153,42 +198,31 @@ class MeasuredRule(Rule[State]):
         return f"{block.kind}: {sides}" + f", {groups} blocks" * (groups > 1)
 
     def stack_key(self) -> Hashable:
-        return self.block.factor_shapes
+        return self.block.factor_shapes, self.block.is_table
 
-    def norms(self, gradients: Gradients) -> jax.Array:
-        return factors.length(self.fold(gradients), 2)
+    def gradient(self, gradients: Gradients) -> Any:
+        return self.fold({name: gradients.dense(name) for block in self.blocks for name in block.names})
 
-    def whiten(self, state: Any, norms: jax.Array) -> jax.Array:
-        inverses = state.inverses
-        if inverses.input is None:
-            return norms
-        return (
-            norms
-            * factors.root(factors.diagonal(inverses.input))
-            * jax.lax.rsqrt(inverses.input_mean)[:, None]
-        )
+    def fold(self, leaves: Leaves) -> jax.Array:
+        return concatenate([block.fold(leaves) for block in self.blocks])
 
-    def needs_upkeep(self, state: State) -> Any:
-        """Whether `upkeep` has work to do."""
-        return False
+    def unfold(self, matrix: jax.Array, starts: Leaves) -> Leaves:
+        """Constant offsets would make every layer's update another kernel to compile."""
+        if len(self.blocks) == 1:
+            return self.block.unfold(matrix)
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, matrix, allow_negative_indices=False)
+        return {n: x for b in self.blocks for n, x in b.unfold(cut(starts[b.name], b.shape[0])).items()}
 
-    def upkeep(self, state: State) -> State:
-        """Rare work that changes no result. It runs with each refresh, where it adds no loop to a step."""
-        return state
+    def steps(self, matrix: Any, scales: jax.Array, context: Context) -> Leaves:
+        leaves = super().steps(matrix, scales, context)
+        return {name: context.gradients.compacted(name, leaf) for name, leaf in leaves.items()}
 
-    def zeros(self, shape: tuple[int, ...] = ()) -> jax.Array:
-        """Zeros of `shape` for each group."""
-        return jnp.zeros((self.groups, *shape), self.block.dtype)
+    def squares(self, gradient: jax.Array) -> tuple[jax.Array, Any]:
+        squares, unit = factors.scaled_squares(gradient, 2)
+        return squares if self.features else squares.sum(1, keepdims=True), unit
 
-    def fold(self, gradients: Gradients) -> jax.Array:
-        return jnp.concatenate([block.fold(gradients.dense(block)) for block in self.blocks])
 
-    def unfold(self, matrices: jax.Array, context: Context) -> Steps:
-        """Each block's leaves. Constant offsets would make every layer's update another kernel to compile."""
-        leaves: Leaves = {}
-        for block in self.blocks:
-            span = context.starts[block.name], block.shape[0]
-            leaves |= block.unfold(
-                jax.lax.dynamic_slice_in_dim(matrices, *span, allow_negative_indices=False)
-            )
-        return Steps(leaves, factors.inner(matrices, matrices))
+def precondition(matrix: jax.Array, inverses: Sides) -> tuple[jax.Array, jax.Array]:
+    """`U = A⁻¹ M G⁻¹`, and `M G⁻¹`. Their inner product is `tr(UᵀAU)`, for the damped `A`."""
+    half = factors.right(matrix, inverses.output)
+    return half if inverses.input is None else factors.left(inverses.input, half), half

@@ -4,9 +4,12 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from kfac_jax_port._blocks import Block
 from kfac_jax_port._checks import check_flag, check_range, check_whole
+from kfac_jax_port._curvature.ids import BatchIds
+from kfac_jax_port._factors.buckets import Layout
+from kfac_jax_port._factors.damping import Inverses
 from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, take_rows
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import Leaves
@@ -39,21 +42,16 @@ class Options:
             check_whole(name, getattr(self, name))
 
 
-class BatchIds(NamedTuple):
-    """All of a batch's entries in one table, from all devices."""
-
-    ids: jax.Array
-    counts: jax.Array  # what each adds to its id's count
-
-
 class Gradients(NamedTuple):
+    """This batch's, as they came."""
+
     leaves: Leaves
-    packs: dict[str, list[Pack]]  # by stack: the row-sparse ones, with their repeated ids added up
-    merged: dict[str, Merged]  # the same, by table
+    merged: dict[str, Merged]  # by table: the row-sparse ones, with their repeated ids added up
+    packs: list[Pack]  # of the tables whose rule `is_packed`
     looked_up: dict[str, BatchIds]  # by table
 
-    def dense(self, block: Block) -> Leaves:
-        return {name: densified(self.leaves[name]) for name in block.names}
+    def dense(self, name: str) -> jax.Array:
+        return densified(self.leaves[name])
 
     def compact(self, name: str) -> jax.Array:
         """The distinct rows of a row-sparse gradient, or all of a dense one. Steps have this form too."""
@@ -70,25 +68,32 @@ class Gradients(NamedTuple):
         return RowSparse(self.merged[name].ids, step, self.leaves[name].num_rows)
 
 
-class Norms(NamedTuple):
-    parts: Leaves  # by stack, from `Rule.norms`
-    wholes: Leaves  # and of each group's whole gradient
-    largest: Leaves  # by fallback: the greatest RMS of a gradient that shares a term of the loss with it
-    finite: jax.Array
-
-
 class Context(NamedTuple):
+    """From `history` on, each array has a number for every group, of which `Rule.part` cuts a stack's."""
+
     options: Options
     params: Leaves
-    gradients: Gradients  # clipped, but for the packs
-    averages: Gradients  # the same, after momentum for the rules that take it first
-    memory: Any  # of that momentum, in steps
-    norms: Norms
-    whitened: Leaves  # by stack: each group's norm, from `Rule.whiten`; 0 if the step is skipped
-    clips: Leaves  # by stack: what clipping multiplies each group's gradient by
+    gradients: Gradients
     live: Leaves  # which of each table's `BatchIds` have any weight in the loss
+    squared_gains: Leaves  # by fallback, where known: how far a unit of each entry moves what it meets
     finite: jax.Array  # if not, the step is skipped and no state may change
+    starts: Leaves  # by block, its first group in its stack
     steps: jax.Array  # taken before this one
-    histories: dict[str, BlockHistory]  # by stack, before this step
-    gains: Leaves  # by fallback, where known: how far a unit of each entry moves the values that it meets
-    starts: Leaves  # for `MeasuredRule.unfold`
+    statistics: Leaves  # by stack, averaged
+    features: Layout  # of the `inverses`' buckets
+    inverses: Inverses
+    history: BlockHistory  # before this step
+    share: jax.Array  # of this step in a running mean
+    moved: jax.Array  # whether the step is taken, and the group has a gradient
+    clips: jax.Array  # what clipping multiplies the gradient by
+    fade: jax.Array  # 1, falling to 0 for a gradient that is only rounding error
+    unit: jax.Array  # what the matrix that a rule gets was divided by, so that no square of it overflows
+
+    def totals(self, squares: Leaves) -> tuple[jax.Array, jax.Array]:
+        """From some stacks' squares by feature, the flat sums: plain, and weighted by the features' scales."""
+        pairs, none = (
+            zip(self.features.join(squares), self.inverses.scales, strict=True),
+            jnp.zeros_like(self.unit),
+        )
+        plain, weighted = zip(*((x.sum(1), (x * scales).sum(1)) for x, scales in pairs), strict=True)
+        return self.features.by_group(plain, none), self.features.by_group(weighted, none)

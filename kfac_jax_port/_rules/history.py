@@ -4,25 +4,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._rules import settings
+from kfac_jax_port import _settings as settings
 
 
 class BlockHistory(NamedTuple):
-    """One number for each group of a stack. Norms are those of `Rule.whiten`. Each is 0 until it is known."""
+    """Each field has a number for every group of all stacks, which is 0 until it is known."""
 
     refreshes: jax.Array  # that are in the statistics' average
     age: jax.Array  # steps with a gradient, since a refresh last fell on one
     moves: jax.Array  # steps with a gradient, in all
     noise: jax.Array  # times the squared rounding error, a gradient that is all noise
-    typical_norm: jax.Array  # the running RMS
+    typical_norm: jax.Array  # the running RMS of the whitened gradient's norm
     refresh_norm: jax.Array  # at the last refresh
     typical_step: jax.Array  # the running RMS of the steps' sizes, before they are divided by it
+    typical_direction: jax.Array  # a rule's own running mean
+    momentum_norm: jax.Array  # a bound on the velocity's norm
 
     @classmethod
     def empty(cls, groups: int, dtype: Any) -> "BlockHistory":
-        return cls._make(jnp.zeros(groups, x) for x in (*[jnp.int32] * 3, jnp.float32, *[dtype] * 3))
+        return cls._make(np.zeros(groups, x) for x in (*[np.int32] * 3, np.float32, *[dtype] * 5))
 
     @property
     def share(self) -> jax.Array:
@@ -47,20 +50,13 @@ class BlockHistory(NamedTuple):
     def clipped(self, norm: jax.Array) -> jax.Array:
         return jnp.where(self.typical_norm > 0, jnp.minimum(norm, settings.CLIP * self.typical_norm), norm)
 
-    def after(self, norm: jax.Array, typical_step: jax.Array, refreshed: jax.Array) -> "BlockHistory":
-        """With a step in. One without a gradient says nothing of the typical one."""
-        moved, typical_norm = norm > 0, running_rms(self.typical_norm, self.clipped(norm), self.share)
+    def after(self, norm: jax.Array, refreshed: jax.Array, **means: jax.Array) -> "BlockHistory":
+        """With a step and its new running `means` in. One without a gradient says nothing of those."""
+        moved = norm > 0
+        means["typical_norm"] = factors.running_rms(self.typical_norm, self.clipped(norm), self.share)
         return self._replace(
             age=jnp.where(refreshed & moved, 0, self.age) + moved,
             moves=self.moves + moved,
-            typical_norm=jnp.where(moved, typical_norm, self.typical_norm),
             refresh_norm=jnp.where(refreshed & moved, norm, self.refresh_norm),
-            typical_step=jnp.where(moved, typical_step.astype(norm.dtype), self.typical_step),
+            **{name: jnp.where(moved, new, getattr(self, name)) for name, new in means.items()},
         )
-
-
-def running_rms(old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
-    """An `old` of 0 is not yet known. No square is formed that could overflow."""
-    top = jax.lax.stop_gradient(jnp.maximum(old, new))
-    mean = (1 - share) * factors.ratio(old, top) ** 2 + share * factors.ratio(new, top) ** 2
-    return jnp.where(old > 0, top * factors.root(mean), new)

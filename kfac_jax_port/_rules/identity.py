@@ -1,18 +1,18 @@
 """`"none"`: the gradient as it is, with no state."""
 
-from typing import Any
+import jax
+import jax.numpy as jnp
 
-from kfac_jax_port._rules.base import Context, Leaves, Rule, Steps
+from kfac_jax_port import _factors as factors
+from kfac_jax_port._curvature.requests import NONE
+from kfac_jax_port._rules.base import Context, Direction, Rule
 
 
-class Identity(Rule[None]):
-    title, kinds = "identity", ("none",)
+class Identity(Rule):
+    title, kinds, takes_table_scale = "identity", (NONE,), False
 
-    def init(self, params: Leaves) -> None:
-        return None
+    def direction(self, matrix: jax.Array, state: None, context: Context) -> tuple[Direction, None]:
+        return Direction(matrix, factors.inner(matrix, matrix)), None
 
-    def apply(self, state: None, context: Context) -> tuple[Steps, None]:
-        return Steps.of({self.name: context.gradients.compact(self.name)}), None
-
-    def scale(self, table_scale: Any, normalize: bool) -> float:
-        return 1.0
+    def factors(self, statistics: None) -> tuple[jax.Array, jax.Array]:
+        return jnp.ones((1, 1), self.block.dtype), jnp.zeros(self.block.shape[::2], self.block.dtype)

@@ -1,86 +1,117 @@
 """Evening out the singular values of `A⁻¹ M G⁻¹`, in the space that the factors whiten."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._rules.history import running_rms
+from kfac_jax_port._factors.buckets import Layout
+from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._trees import Leaves
 
 _QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, by Keller Jordan and others
 _TURNS = 2
-
-
-class Gram(NamedTuple):
-    """The running mean of `MᵀA⁻¹M`, or of `MG⁻¹Mᵀ` if that is smaller."""
-
-    matrix: jax.Array  # over the square of `norm`
-    norm: jax.Array  # the running RMS of the whitened `M`
+# Of a side cubed: the padding that costs less than more kernels. An accelerator's time is its launches'.
+_CPU_SLACK, _SLACK = 2**18, 2**27
 
 
 class Operands(NamedTuple):
     matrix: jax.Array  # M
-    input_inverse: jax.Array
-    output_inverse: jax.Array
-    gram: Gram
-    share: jax.Array  # of this `M` in it
+    inverses: Sides
+    gram: jax.Array  # the running mean of `MᵀA⁻¹M`, or of `MG⁻¹Mᵀ` if that is smaller, over its squared norm
 
 
-class Polar(NamedTuple):
-    step: jax.Array  # U
-    change: jax.Array  # tr(UᵀAU), for the damped A
-    gram: Gram
+def orthogonalize(
+    stacks: Mapping[str, Operands], offsets: Mapping[str, int], norms: jax.Array, share: Any, moved: Any
+) -> tuple[dict[str, tuple[jax.Array, ...]], jax.Array]:
+    """By stack, the step `U`, `tr(UᵀAU)` for the damped `A`, and the next `gram`; and the next `norms`.
 
-
-def orthogonalize(operands: Operands) -> Polar:
-    """`A⁻¹ M G⁻¹` times a rough inverse root of the whitened Gram matrix, so neither factor needs a root.
-
+    `U` is `A⁻¹ M G⁻¹` times a rough inverse root of the whitened Gram matrix, so neither factor needs a root.
     With this `M`'s own Gram matrix that is `A^-½ polar(A^-½ M G^-½) G^-½`, which shortens a rare label's
     gradient and lengthens the others'. With the running mean, the step is linear in `M`.
+
+    The last three arguments are flat: the running RMS of the whitened `M`, this `M`'s share in the running
+    means, and whether they take it in.
     """
-    matrix, input_inverse, output_inverse, old, share = operands
-    tall = matrix.shape[1] >= matrix.shape[2]
-    half = factors.left(input_inverse, matrix) if tall else factors.right(matrix, output_inverse)
-    own = factors.product(matrix.mT, half) if tall else factors.product(half, matrix.mT)
-    inverse = output_inverse if tall else input_inverse
+    halves, fresh, inverses = {}, {}, {}
+    for name, (matrix, (left, right), _) in stacks.items():
+        assert left is not None
+        if _is_tall(matrix):
+            halves[name], inverses[name] = factors.left(left, matrix), right
+            fresh[name] = factors.product(matrix.mT, halves[name])
+        else:
+            halves[name], inverses[name] = factors.right(matrix, right), left
+            fresh[name] = factors.product(halves[name], matrix.mT)
 
-    square = jnp.maximum(
-        factors.inner(own if factors.is_full(inverse) else factors.diagonal(own), inverse), 0
+    cpu, default = (
+        Layout.of(fresh, offsets.__getitem__, slack, cubic=True, kind=lambda name: inverses[name].ndim)
+        for slack in (_CPU_SLACK, _SLACK)
     )
-    norm = running_rms(old.norm, factors.root(square), share)
-    kept, added = (1 - share) * factors.ratio(old.norm, norm) ** 2, jnp.where(old.norm > 0, share, 1)
-    mean = old.matrix * kept[:, None, None] + own * factors.ratio(added, norm * norm)[:, None, None]
-
-    root = _inverse_root(factors.right(mean, inverse))
-    side = factors.left(inverse, root)  # symmetric
-    if tall:
-        step, change = factors.product(half, side), factors.inner(side, factors.product(own, side))
+    arguments = fresh, {name: own.gram for name, own in stacks.items()}, inverses, norms, share
+    if cpu == default:
+        means, roots, sides, norms = _by_bucket(cpu, *arguments)
     else:
-        step = factors.product(side, half)
-        change = factors.inner(step, factors.product(root, half))
-    return Polar(step, change, Gram(mean, norm))
+        branches = (functools.partial(_by_bucket, layout) for layout in (cpu, default))
+        means, roots, sides, norms = jax.lax.platform_dependent(
+            *arguments, cpu=next(branches), default=next(branches)
+        )
+
+    found = {}
+    for name, (matrix, _, gram) in stacks.items():
+        if _is_tall(matrix):
+            step = factors.product(halves[name], sides[name])
+            change = factors.inner(sides[name], factors.product(fresh[name], sides[name]))
+        else:
+            step = factors.product(sides[name], halves[name])
+            change = factors.inner(step, factors.product(roots[name], halves[name]))
+        wanted = jax.lax.slice_in_dim(moved, offsets[name], offsets[name] + len(matrix))
+        found[name] = step, change, factors.where_groups(wanted, means[name], gram)
+    return found, norms
 
 
-def one_by_one(operands: list[Operands]) -> list[Polar]:
-    return [*map(orthogonalize, operands)]
+def _is_tall(matrix: jax.Array) -> bool:
+    return matrix.shape[1] >= matrix.shape[2]
 
 
-def together(operands: list[Operands]) -> list[Polar]:
-    """For matrices that are all tall or all wide. Zeros around one add no singular value."""
-    found = orthogonalize(jax.tree.map(lambda *parts: factors.joined(parts), *operands))
-    shapes = [Polar(own.matrix, own.share, own.gram) for own in operands]
-    parts = jax.tree.map(lambda whole, *like: factors.cut(whole, [x.shape for x in like]), found, *shapes)
-    return jax.tree.transpose(jax.tree.structure(found), None, parts)
+def _by_bucket(
+    layout: Layout, fresh: Leaves, old: Leaves, inverses: Leaves, norms: jax.Array, share: jax.Array
+) -> tuple[Any, ...]:
+    """By stack, the Gram matrix's next mean, its inverse root, and that times the inverse; and the norms.
+
+    Zeros around a matrix add no singular value.
+    """
+    grams, olds = layout.join(fresh), layout.join(old)
+    whitening = Layout({n: x._replace(shape=inverses[n].shape) for n, x in layout.places.items()}).join(
+        inverses
+    )
+    squares = layout.by_group([*map(_trace_of_product, grams, whitening)], jnp.zeros_like(norms))
+    after = factors.running_rms(norms, factors.root(jnp.maximum(squares, 0)), share)
+    kept = layout.by_row((1 - share) * factors.ratio(norms, after) ** 2)
+    added = layout.by_row(factors.ratio(jnp.where(norms > 0, share, 1), after * after))
+    means, roots, sides = [], [], []
+    for gram, mean, inverse, *weights in zip(grams, olds, whitening, kept, added, strict=True):
+        keep, add = (x.astype(gram.dtype)[:, None, None] for x in weights)
+        means.append(mean * keep + gram * add)
+        trace = _trace_of_product(means[-1], inverse)[:, None, None]
+        roots.append(_inverse_root(factors.ratio(factors.right(means[-1], inverse), trace)))
+        sides.append(factors.left(inverse, roots[-1]))  # symmetric
+    return *({name: layout.take(x, name) for name in fresh} for x in (means, roots, sides)), after
+
+
+def _trace_of_product(gram: jax.Array, inverse: jax.Array) -> jax.Array:
+    return factors.inner(gram if factors.is_full(inverse) else factors.diagonal(gram), inverse)
 
 
 def _inverse_root(gram: jax.Array) -> jax.Array:
-    """Newton-Schulz turns. Two lift a singular value 12 times at most, so rounding noise stays small."""
-    gram = factors.ratio(gram, factors.per_group(factors.trace(gram), gram))
+    """Newton-Schulz turns, from a trace of 1. Two lift a singular value 12 times at most, so noise stays small."""
     (a, b, c), identity, root = _QUINTIC, jnp.eye(gram.shape[-1], dtype=gram.dtype)[None], None
-    for _ in range(_TURNS):
+    for index in range(_TURNS):
         turn = a * identity + b * gram + c * factors.product(gram, gram)
         root = turn if root is None else factors.product(root, turn)
-        gram = factors.product(factors.product(gram, turn), turn)
+        if index + 1 < _TURNS:
+            gram = factors.product(factors.product(gram, turn), turn)
     assert root is not None
     return root

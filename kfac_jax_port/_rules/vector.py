@@ -1,40 +1,40 @@
 """A lone bias or scale: `M G⁻¹`, sized by what it does to the sum or the product."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._blocks import Activations, LayerMoments, OutputMoment, Outputs, linear
-from kfac_jax_port._rules import settings
-from kfac_jax_port._rules.base import Context, Gradients, Leaves, MeasuredRule, Options, Steps
-from kfac_jax_port._rules.damping import Damped, damp_output, feature_scales
-from kfac_jax_port._rules.sizing import in_true_units, to_rate
+from kfac_jax_port import _settings as settings
+from kfac_jax_port._curvature import Activations, Block, LayerMoments, OutputMoment, Outputs, linear
+from kfac_jax_port._curvature.requests import KRONECKER
+from kfac_jax_port._factors.damping import Factors
+from kfac_jax_port._rules.base import Context, Direction, MeasuredRule
 
 
-class VectorState(NamedTuple):
-    statistics: Any  # here `LayerMoments`, whose input is what multiplies each entry
-    inverses: Damped
+class Vector(MeasuredRule):
+    """Its features are what multiplies each entry."""
 
-
-class Vector(MeasuredRule[VectorState]):
-    title, kinds = "vector", ("kronecker",)
+    title, kinds, has_input = "vector", (KRONECKER,), False
 
     def suits(self) -> bool:
         return super().suits() and self.block.is_vector
 
-    def init(self, params: Leaves) -> VectorState:
+    @property
+    def features(self) -> int:
+        return self.block.shape[2]
+
+    def no_statistics(self) -> LayerMoments:
         entries = self.block.shape[2:]
-        statistics = LayerMoments(*map(self.zeros, (entries, (), self.block.factor_shapes[1], entries)))
-        return VectorState(statistics, Damped.identity(None, statistics.output))
+        return LayerMoments(*map(self.zeros, (entries, (), self.block.factor_shapes[1], entries)))
 
     def observe(self, activations: Activations, outputs: Outputs) -> LayerMoments:
         uses: Any = zip(activations.layers, outputs.live, strict=True)
         squares, rows = activations.total(
             linear.multiplier_sums(use, activations.taps, live) for use, live in uses
         )
-        deviations = jnp.zeros(self.block.shape[::2], self.block.dtype)
+        deviations = self.zeros(self.block.shape[2:])
         if self.block.reads_data and self.block.layer == "scale":
             deviations = activations.deviations(linear.multiplier_totals, outputs)
         return LayerMoments(squares, rows, outputs.moment, deviations)
@@ -45,34 +45,16 @@ class Vector(MeasuredRule[VectorState]):
     def factors(self, statistics: OutputMoment) -> tuple[jax.Array, jax.Array]:
         return jnp.ones((len(statistics.output), 1), self.block.dtype), statistics.output
 
-    def damp(self, statistics: LayerMoments, options: Options) -> Damped:
-        return damp_output(
-            statistics.output, None, options, settings.OUTPUT_DAMPING * feature_scales(statistics)
-        )
+    def declare(self, statistics: LayerMoments) -> Factors:
+        return Factors(None, statistics.output, settings.OUTPUT_DAMPING, *statistics.features)
 
-    def scale(self, table_scale: Any, normalize: bool) -> Any:
+    def scale(self, block: Block, normalize: bool) -> float:
         return settings.VECTOR_SCALE if normalize else 1.0
 
-    def norms(self, gradients: Gradients) -> jax.Array:
-        return abs(self.fold(gradients)[:, 0])
+    def squares(self, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return factors.scaled_squares(gradient, 1)
 
-    def whiten(self, state: VectorState, norms: jax.Array) -> jax.Array:
-        squares, mean = _multipliers(state.statistics)
-        return norms * jax.lax.rsqrt(squares * mean[:, None])
-
-    def apply(self, state: VectorState, context: Context) -> tuple[Steps, VectorState]:
-        if not context.options.normalize:
-            step = factors.right(self.fold(context.gradients), state.inverses.output)
-            return self.unfold(in_true_units(step, state.inverses), context), state
-        matrix, (squares, mean) = self.fold(context.averages), _multipliers(state.statistics)
-        unit = factors.largest(matrix)
-        step = factors.right(matrix / unit[:, None, None], state.inverses.output)
-        change = factors.inner(step, step * squares[:, None])
-        scale, typical = to_rate(self, change, unit, mean, state.inverses, context)
-        return self.unfold(step * scale[:, None, None], context)._replace(typical=typical), state
-
-
-def _multipliers(statistics: LayerMoments) -> tuple[jax.Array, jax.Array]:
-    """The mean square of what multiplies each entry, over the mean of all; and that mean."""
-    squares, mean = factors.standardize(statistics.mean_input)
-    return jnp.maximum(squares, settings.INPUT_DAMPING * feature_scales(statistics)), mean
+    def direction(self, matrix: jax.Array, state: None, context: Context) -> tuple[Direction, None]:
+        step = factors.right(matrix, context.inverses.sides[self.name].output)
+        squares, change = map(self.part, context.totals({self.name: step[:, 0] ** 2}))
+        return Direction(step, squares, change / self.features), None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-from .._inversion import for_each_matrix, inverse_of
+from .._factors.inversion import for_each_matrix, inverse_of
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._layout import TILE, Side

@@ -1,0 +1,1 @@
+"""`migrate`: states of older formats, and of parameters that have grown."""

@@ -1,0 +1,51 @@
+"""A stored state as arrays by path, whichever containers a checkpoint library chose."""
+
+from typing import Any
+
+import numpy as np
+
+from kfac_jax_port._optimizer.state import Entry, KfacState, entries
+from kfac_jax_port._trees import name_of
+
+Path = tuple[str, ...]
+Flat = dict[Path, Any]
+
+FORMAT_1, FORMAT_2 = ("format", "kfac_format_1"), ("kfac_format_2__open_others_with_kj_migrate",)
+FORMAT_3 = KfacState._fields[:1]
+
+
+def below(flat: Flat, root: Path) -> Flat:
+    return {path[len(root) :]: leaf for path, leaf in flat.items() if path[: len(root)] == root}
+
+
+class Reader:
+    """Stored arrays by path. It notes which were read, so that none is lost in silence."""
+
+    def __init__(self, flat: Flat) -> None:
+        self.flat = flat
+        self.unread = {path for path, leaf in flat.items() if leaf is not None}
+
+    def take(self, path: Path, name: str) -> Any:
+        for found in (path, (*path, "value")):  # Flax's boxes are stored as one more level
+            if self.flat.get(found) is not None:
+                self.unread.discard(found)
+                return self.flat[found]
+        raise ValueError(
+            f"`stored` has nothing for {name!r}, at {name_of(path)!r}. Build `like` with the model, the "
+            "chain, `blocks` and `estimator` that the stored run had."
+        )
+
+    def check_all_taken(self) -> None:
+        if self.unread:
+            raise ValueError(
+                f"`like` has no place for {sorted(map(name_of, self.unread))[:5]} of `stored`, which would "
+                "be lost. Build it with the model and the chain that the stored run had."
+            )
+
+
+def diagonal(factor: np.ndarray) -> np.ndarray:
+    return np.diagonal(factor, axis1=1, axis2=2) if factor.ndim == 3 else factor
+
+
+def index_of(flat: Flat) -> dict[str, Entry]:
+    return entries(path[1] for path in flat if path[0] == "starts")

@@ -1,0 +1,150 @@
+"""Rewriting a state of format 1 as a flat one of format 2, in its own stacking.
+
+Format 1 kept `statistics` and `inverses` by bundle, and `counts` and `momentum` by parameter. The keys of
+`parameters` and `blocks` gave the shapes and the bundles, but NNX drops those two, as they hold no array.
+"""
+
+import collections
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kfac_jax_port._checkpoints.flat import FORMAT_1, FORMAT_2, Flat, Reader, below, index_of
+from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._trees import name_of
+
+_RENAMED = {"skipped": "skipped_steps", "refused": "refused_inversions"}
+_REWRITTEN = ("format", "parameters", "blocks", "starts", "growth", "refreshes", "magnitudes")
+
+
+def from_format_1(stored: Flat, like: Flat) -> Flat:
+    if (*FORMAT_1, "value") in stored:  # NNX boxes every array
+        stored = {path[:-1]: leaf for path, leaf in stored.items() if leaf is not None}
+    names = _old_names(stored, like)
+    stored = _renamed(stored, {old: name for name, old in names.items()})
+    index = _format_1_index(stored, like, names)
+    velocity = {name_of(path[1:]): path for path in like if path[0] == "velocity"}
+    flat: Flat = {FORMAT_2: np.int32(2)} | {
+        ("starts", json.dumps(entry[:-2])): None for entry in index.values()
+    }
+    for field in ("unscheduled_refreshes", "step_sizes"):  # format 1 kept neither
+        own = below(like, (field,))[()]
+        flat[field,] = np.zeros(own.shape, own.dtype)
+    for path, leaf in stored.items():
+        match path:
+            case ("statistics", name, "squares"):
+                flat["stacks", name, "squares"] = leaf
+            case ("statistics", bundle, key) if ("statistics", bundle, "flipped_input") in stored:
+                direction, _, key = key.rpartition("_")
+                flat["stacks", bundle, "statistics", "1" if direction else "0", key] = leaf
+            case ("statistics" | "inverses" as field, bundle, key):
+                flat["stacks", bundle, field, key] = leaf
+            case ("counts", name):
+                flat["stacks", index[name].stack, "counts", name] = leaf
+                flat["stacks", index[name].stack, "unit"] = np.asarray(stored["growth",]).copy()
+            case ("momentum", name):
+                flat[velocity.get(name, ("velocity", name))] = leaf
+            case (field, *rest) if field not in _REWRITTEN:
+                flat[_RENAMED.get(field, field), *rest] = leaf
+    return flat | _histories(stored, index)
+
+
+def _old_names(stored: Flat, like: Flat) -> dict[str, str]:
+    """Format 1 took any last field named `value` for a box's, and left it out of the parameter's name."""
+    known = {key.rpartition(" [")[0] for key in _keys(stored, "parameters")} | _names_with_arrays(stored)
+    names = {}
+    for name in (name for entry in index_of(like).values() for name in entry.shapes):
+        parts = name.split("/")
+        while parts[-1:] == ["value"] and name_of(parts) not in known:
+            parts.pop()
+        names[name] = name_of(parts) if name_of(parts) in known else name
+    return names
+
+
+def _renamed(stored: Flat, renamed: dict[str, str]) -> Flat:
+    def key(field: str, old: str) -> str:
+        if field == "parameters":
+            name, bracket, shape = old.rpartition(" [")
+            return renamed.get(name, name) + bracket + shape
+        if field == "blocks":
+            return json.dumps([renamed.get(x, x) if isinstance(x, str) else x for x in json.loads(old)])
+        return old if field == "magnitudes" else renamed.get(old, old)
+
+    return {(p[0], key(p[0], p[1]), *p[2:]) if p[1:] else p: leaf for p, leaf in stored.items()}
+
+
+def _histories(stored: Flat, index: dict[str, Entry]) -> Flat:
+    """Format 1 had one count of refreshes, and one noise for each estimator."""
+    flat: Flat = {}
+    for name, entry in index.items():
+        factor = stored.get(("statistics", entry.stack, "output"))
+        if factor is not None and entry.rule != "unknown":  # `migrate` refuses those by name
+            noise = Reader(stored).take(("magnitudes", entry.estimator), name)
+            for field, value in (("refreshes", stored["refreshes",]), ("noise", noise)):
+                flat["histories", entry.stack, field] = np.full(len(factor), np.asarray(value))
+    return flat
+
+
+def _format_1_index(stored: Flat, like: Flat, old_names: dict[str, str]) -> dict[str, Entry]:
+    """Format 1 did not name its rules, so a block is given that of `like`. Its arrays must then fit."""
+    names = _names_with_arrays(stored)
+    spans = {name: span for name, *span in map(json.loads, _keys(stored, "blocks"))} or _bundles(
+        like, old_names
+    )
+    listed = (key.rpartition(" [") for key in _keys(stored, "parameters"))
+    shapes = {name: json.loads("[" + shape) for name, _, shape in listed}
+    shapes = shapes or _shapes(stored, like, names, spans)
+    index = {}
+    for name, entry in index_of(like).items():
+        if name in shapes:
+            stack, start, stop = spans.get(name, (name, 0, 1))
+            own = {name: shapes[name] for name in entry.shapes if name in shapes}
+            rule = "squared" if ("statistics", name, "squares") in stored else entry.rule
+            index[name] = entry._replace(shapes=own, rule=rule, stack=stack, start=start, stop=stop)
+    for name in names - {name for entry in index.values() for name in entry.shapes}:  # `like` lacks these
+        index[name] = Entry({name: shapes.get(name, [])}, "unknown", "", False, name, 0, 1, False)
+    return index
+
+
+def _shapes(stored: Flat, like: Flat, names: set[str], spans: dict[str, Any]) -> dict[str, list[int]]:
+    """The parameters' shapes, as far as their arrays show them, and else those of `like`."""
+    shapes: dict[str, list[int]] = {}
+    for name, entry in index_of(like).items():
+        shapes |= entry.shapes if name in names or entry.rule == "identity" else {}
+        if entry.rule == "table" and entry.can_grow and ("counts", name) in stored:
+            (rows, *width), own = entry.shapes[name], below(like, ("stacks", entry.stack))
+            factor = stored.get(("statistics", spans[name][0], "output"), ())
+            if np.shape(factor)[1:] == own["statistics", "output"].shape[1:]:
+                shapes[name] = [rows * len(stored["counts", name]) // own["rows", name].shape[0], *width]
+    for path, leaf in stored.items():
+        if path[0] == "momentum" or path[::2] == ("statistics", "squares"):
+            shapes[path[1]] = list(leaf.shape)
+    return shapes
+
+
+def _keys(stored: Flat, field: str) -> Iterable[str]:
+    return [path[1] for path in stored if path[0] == field and path[1:]]
+
+
+def _names_with_arrays(stored: Flat) -> set[str]:
+    return {name for field in ("starts", "statistics", "counts", "momentum") for name in _keys(stored, field)}
+
+
+def _bundles(like: Flat, old_names: dict[str, str]) -> dict[str, Any]:
+    """Format 1's stacking: by name, the blocks with one estimator and statistics of one shape and dtype."""
+    statistics = collections.defaultdict(list)
+    for path, leaf in like.items():
+        if path[0] == "stacks" and path[2] == "statistics":
+            statistics[path[1]].append((path[3:], leaf.shape[1:], leaf.dtype))
+    spans: dict[str, Any] = {}
+    ends: dict[Any, tuple[str, int]] = {}  # each bundle's name, and its length so far
+    for name, entry in sorted(index_of(like).items(), key=lambda item: old_names[item[0]]):
+        if entry.stack in statistics:
+            own = (x for x in statistics[entry.stack] if entry.rule != "vector" or x[0] == ("output",))
+            key = frozenset(own), entry.estimator
+            bundle, start = ends.get(key, (name, 0))
+            ends[key] = bundle, start + entry.stop - entry.start
+            spans[name] = bundle, start, ends[key][1]
+    return spans

@@ -1,0 +1,116 @@
+"""Rewriting a flat state of format 2 as one of today's format that is cut by stack, in its own stacking.
+
+Format 2 had two updates, with a rule for each. Neither kept the running means that size a step. Those start
+at zero, which stands for unknown, so the first step has the size of the rate, as the last one had.
+"""
+
+import json
+
+import jax
+import numpy as np
+
+from kfac_jax_port import _settings as settings
+from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_3, Flat, Reader, below, diagonal, index_of
+from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._rules.history import BlockHistory
+from kfac_jax_port._rules.table import CLOCK, Row
+from kfac_jax_port._trees import name_of
+
+_TOOK_AVERAGE = {"orthogonal": "kronecker", "elementwise": "vector"}  # and the rules that they are now
+_CARRIED = ("refreshes", "age", "noise")  # of a history; its norms had other units
+
+
+def from_format_2(stored: Flat) -> Flat:
+    if (*FORMAT_2, "value") in stored:  # NNX boxes every array
+        stored = {path[:-1]: leaf for path, leaf in stored.items() if leaf is not None}
+    flat: Flat = {FORMAT_3: np.int32(3)}
+    for path, leaf in stored.items():
+        match path:
+            case ("stacks", stack, "counts", name):
+                count, zeros = (
+                    np.asarray(leaf) / np.asarray(stored["stacks", stack, "unit"]),
+                    np.zeros_like(leaf),
+                )
+                row = Row(count, visits=zeros, size=zeros, steps=zeros + int(stored["steps",]) % CLOCK)
+                flat["stacks", stack, "rows", name] = np.stack(row, 1).astype(leaf.dtype)
+            case ("stacks", name, "squares"):
+                flat["stacks", name, "squares", name] = leaf
+            case ("stacks", _, "unit"):
+                pass
+            case (field, *_) if field not in (*FORMAT_2, "starts", "histories"):
+                flat[path] = leaf
+    for key, *_ in below(stored, ("starts",)):
+        shapes, rule, *place = json.loads(key)
+        entry = Entry._make([shapes, _TOOK_AVERAGE.get(rule, rule), *place, rule in _TOOK_AVERAGE, 0])
+        flat["starts", json.dumps(entry)] = None
+        flat |= _added(stored, entry)
+    return flat
+
+
+def _added(stored: Flat, entry: Entry) -> Flat:
+    """The history of a block's stack, and the arrays that its rule has gained."""
+    old, name = below(stored, ("stacks", entry.stack)), next(iter(entry.shapes))
+    if entry.rule == "unknown":
+        return {}
+
+    def take(*path: str) -> np.ndarray:
+        return np.asarray(Reader(old).take(path, name))
+
+    is_measured = entry.rule not in ("identity", "squared")
+    ones = np.ones_like(take("inverses", "output_mean")) if is_measured else np.ones(1, np.float32)
+
+    def zeros(*shape: int) -> np.ndarray:
+        return np.zeros((len(ones), *shape), ones.dtype)
+
+    history = BlockHistory.empty(len(ones), ones.dtype)._asdict()
+    history |= {key: x for (key,), x in below(stored, ("histories", entry.stack)).items() if key in _CARRIED}
+    inverses = {"feature_mean": ones} | (
+        {} if is_measured else {"input_mean": ones, "output_mean": ones, "shift": zeros()}
+    )
+    added: Flat = {}
+    if entry.rule == "vector":  # with no multipliers, they count as 1 until the next refresh
+        entries = take("inverses", "output").shape[1]
+        added = {("statistics", "deviations"): zeros(entries)}
+        for key, empty in (("input", zeros(entries)), ("rows", zeros())):
+            added["statistics", key] = np.asarray(old.get(("statistics", key), empty))
+        squares, mean = _standardized(added["statistics", "input"], added["statistics", "rows"])
+        squares = np.maximum(squares, settings.INPUT_DAMPING)
+        inverses = {"scales": squares, "whitening": 1 / squares, "feature_mean": mean}
+    elif entry.rule in ("kronecker", "tied"):
+        whitening = diagonal(take("inverses", "input"))
+        first = ("statistics", "0") if entry.rule == "tied" else ("statistics",)
+        mean = _standardized(diagonal(take(*first, "input")), take(*first, "rows"))[1]
+        inverses = {"scales": np.ones_like(whitening), "whitening": whitening, "feature_mean": mean}
+        if entry.rule == "kronecker":
+            side = min(whitening.shape[1], take("inverses", "output").shape[1])
+            added = {("statistics", "deviations"): np.zeros_like(whitening), ("gram",): zeros(side, side)}
+    added |= {("inverses", key): x for key, x in inverses.items()}
+    flat: Flat = {("histories", entry.stack, key): np.asarray(x) for key, x in history.items()}
+    return flat | {("stacks", entry.stack, *path): x for path, x in added.items()}
+
+
+def _standardized(squares: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From sums over `rows`, each feature's mean square over the mean of all, and that mean. Zeros give ones."""
+    squares = np.where(squares.any(1, keepdims=True), squares / np.where(rows > 0, rows, 1)[:, None], 1)
+    return squares / squares.mean(1, keepdims=True), squares.mean(1)
+
+
+def with_biases_anew(stored: Flat, like: Flat) -> Flat:
+    """Formats 1 and 2 took a matrix of biases for a table. Its block starts again, as from `init`."""
+    old, new = index_of(stored), index_of(like)
+    for name, entry in new.items():
+        if name not in old or (old[name].rule, entry.rule) != ("table", "vector"):
+            continue
+        was, stack = old.pop(name), f"{name} anew"
+        is_alone = all(other.stack != was.stack for other in old.values())
+        gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
+        gone += [("stacks", was.stack), ("histories", was.stack)] if is_alone else []
+        stored = {p: x for p, x in stored.items() if not any(p[: len(root)] == root for root in gone)}
+        stored["starts", json.dumps(entry._replace(stack=stack))] = None
+        for path, leaf in like.items():
+            fresh = np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+            if path[0] in ("stacks", "histories") and path[1] == entry.stack:
+                stored[path[0], stack, *path[2:]] = fresh
+            elif path[0] == "velocity" and name_of(path[1:]).removesuffix("/value") == name:
+                stored[path] = fresh
+    return stored

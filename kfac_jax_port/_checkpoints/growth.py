@@ -1,0 +1,160 @@
+"""Where a stored array's entries go, when its parameter has grown or has another `RowLayout`."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from kfac_jax_port._checkpoints.flat import Flat, Path
+from kfac_jax_port._rows.layout import RowLayout, may_store, modulo_layout_of, places
+from kfac_jax_port._trees import name_of, parts_and_leaves
+
+_Shape = tuple[int, ...]
+_PADDING = "If only a `RowLayout`'s padding differs, as on other devices, pass `layouts={path: layout}`."
+
+
+class Move(NamedTuple):
+    """Along one axis of a parameter, the entries `sources` become the entries `targets`."""
+
+    before: _Shape
+    after: _Shape
+    axis: int
+    sources: slice | np.ndarray
+    targets: slice | np.ndarray
+
+    def into(self, new: np.ndarray, value: Any, axis: int) -> np.ndarray:
+        """Writes `value` over `new`. Their `axis` is the one that moves."""
+        leading = (slice(None),) * axis
+        new[(*leading, self.targets)] = np.asarray(value)[(*leading, self.sources)]
+        return new
+
+    def padded(self, value: Any, axis: int) -> np.ndarray:
+        """`value` moved along `axis`, with zeros for the new entries."""
+        shape = (*value.shape[:axis], self.after[self.axis], *value.shape[axis + 1 :])
+        return self.into(np.zeros(shape, value.dtype), value, axis)
+
+    def added(self) -> np.ndarray:
+        """The places of the new entries."""
+        return np.flatnonzero(~self.padded(np.ones(self.before[self.axis], bool), 0))
+
+    def folded(self, before: int, after: int) -> "Move | None":
+        """For an axis of these lengths that joins the moving one with its neighbours, if it can be one."""
+        for first in range(self.axis, -1, -1):
+            for end in range(self.axis + 1, len(self.before) + 1):
+                old, new = self.before[first:end], self.after[first:end]
+                if (math.prod(old), math.prod(new)) == (before, after):
+                    origins = self.into(np.full(new, -1), np.arange(before).reshape(old), self.axis - first)
+                    return Move((before,), (after,), 0, origins[origins >= 0], np.flatnonzero(origins >= 0))
+        return None
+
+
+class Growth:
+    """Finds the moves of one call of `migrate`."""
+
+    def __init__(self, layouts: Any) -> None:
+        given = parts_and_leaves({} if layouts is None else layouts, _is_entry)
+        self._pairs = {tuple("/".join(parts).split("/")) if parts else (): _pair(x) for parts, x in given}
+        self._unused = {key: pair for key, pair in self._pairs.items() if pair}
+        self._gains: set[int] = set()  # how many rows the arrays have gained, so far
+        self._unnamed: dict[_Shape, str] = {}  # those that a layout without a path was taken for
+
+    def move(self, path: Path, before: _Shape, after: _Shape, is_table: bool = False) -> Move | None:
+        """None if nothing moves, or if the shapes differ by more than growth along one axis."""
+        changed = [axis for axis, (m, n) in enumerate(zip(before, after, strict=False)) if m != n]
+        if len(before) != len(after) or len(changed) > 1:
+            return None
+        path = tuple("/".join(path).split("/"))  # a key may be a whole path
+        key = next((path[start:] for start in range(len(path)) if path[start:] in self._pairs), ())
+        if pair := self._pairs.get(key):
+            old, new = pair
+            for axis in changed or range(len(after) if key else min(len(after), 1)):
+                if may_store(old, before[axis]) and after[axis] == new.padded_rows:
+                    self._unused.pop(key, None)
+                    if not key:
+                        self._check_one_table(name_of(path), after)
+                    self._gains.add(after[axis] - before[axis])
+                    return Move(before, after, axis, places(old, old.num_rows), places(new, old.num_rows))
+        if not changed:
+            return None
+        name, rows, new_rows = name_of(path), before[changed[0]], after[changed[0]]
+        if pair or key not in self._pairs:
+            _check_in_order_of_ids(name, rows, new_rows)
+        if rows > new_rows and is_table and changed == [0]:
+            raise ValueError(
+                f"The table {name!r} has shrunk from {rows:,} rows to {new_rows:,}, and `migrate` cannot "
+                f"tell which are gone. Keep its length, or start again from `tx.init`. {_PADDING}"
+            )
+        if rows > new_rows:
+            return None
+        if changed == [0]:
+            self._gains.add(new_rows - rows)
+        return Move(before, after, changed[0], slice(rows), slice(rows))
+
+    def filled(self, stored: Flat, like: Flat) -> Flat:
+        """The arrays that are not K-FAC's, such as Adam's moments or the parameters themselves."""
+        shapes = {path: (np.shape(stored[path]), np.shape(leaf)) for path, leaf in like.items()}
+        moves = {path: self.move(path, *shapes[path]) for path in like}
+        values = dict(stored)
+        for path, (before, after) in shapes.items():
+            name, move = name_of(path), moves[path]
+            if move and after[move.axis] - before[move.axis] not in self._gains:
+                move = None  # no decoder, as it has no table or bias that grew alike
+            if move and isinstance(like[path], jax.ShapeDtypeStruct):
+                raise TypeError(
+                    f"{name!r} has gained rows or another layout, and `like` has only its shape. Pass "
+                    "real arrays from `init`."
+                )
+            if move:
+                values[path] = move.into(np.array(like[path], stored[path].dtype), stored[path], move.axis)
+            elif before != after:
+                raise ValueError(
+                    f"{name!r} has shape {before} in `stored`, and {after} in `like`. Only a table's new "
+                    "rows, and its decoder's new outputs, can be carried over. Build `like` with the model "
+                    f"that the stored run had. {_PADDING}"
+                )
+        return values
+
+    def _check_one_table(self, name: str, shape: _Shape) -> None:
+        self._unnamed.setdefault(shape, name)
+        if len(self._unnamed) > 1:
+            raise ValueError(
+                f"`layouts` names no parameter, and fits both of {list(self._unnamed.values())}. Give it as "
+                "a mapping by the parameters' paths, with None for those that are in the order of the ids."
+            )
+
+    def check_layouts_used(self) -> None:
+        for key, (old, new) in self._unused.items():
+            raise ValueError(
+                f"`layouts` goes from {old.padded_rows:,} stored rows to {new.padded_rows:,}, but no array "
+                f"{f'named {name_of(key)!r} ' * bool(key)}has those lengths in `stored` and `like`. Give the "
+                "layout that `stored` was made with and that of `like`, as `(old, new)`."
+            )
+
+
+def _is_entry(node: Any) -> bool:
+    return node is None or isinstance(node, tuple | list)
+
+
+def _pair(entry: Any) -> tuple[RowLayout, RowLayout] | None:
+    if entry is None:
+        return None
+    pair = tuple(entry) if isinstance(entry, tuple | list) else (entry, entry)
+    if len(pair) != 2 or not all(isinstance(layout, RowLayout) for layout in pair):
+        raise TypeError(f"`layouts` holds {entry!r}. Give a `RowLayout`, or a pair `(old, new)` of them.")
+    if pair[0].num_rows > pair[1].num_rows:
+        raise ValueError(
+            f"`layouts` goes from {pair[0].num_rows:,} ids down to {pair[1].num_rows:,}, and a table can "
+            "only gain rows. Give the pair as `(old, new)`."
+        )
+    return pair
+
+
+def _check_in_order_of_ids(name: str, before: int, after: int) -> None:
+    if layout := modulo_layout_of({before, after}):
+        raise ValueError(
+            f"{name!r} goes from {before:,} rows to {after:,}, and a 'modulo' `RowLayout` has "
+            f"{layout.padded_rows:,}. In that order every row moves when the length changes. Pass "
+            "`layouts={path: (old, new)}`, with the parameter's path and its layouts in `stored` and `like`, "
+            "and migrate the table itself too. If it is in the order of the ids, pass `{path: None}`."
+        )

@@ -1,0 +1,117 @@
+"""Opening a stored tree, raw or not, into the structure and the shardings of today's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kfac_jax_port._checkpoints import by_stack, pickles
+from kfac_jax_port._checkpoints.flat import FORMAT_1, FORMAT_2, FORMAT_3, Flat, Path, Reader, below
+from kfac_jax_port._checkpoints.format_1 import from_format_1
+from kfac_jax_port._checkpoints.format_2 import from_format_2, with_biases_anew
+from kfac_jax_port._checkpoints.growth import Growth
+from kfac_jax_port._checkpoints.refill import refilled
+from kfac_jax_port._fisher.stored import with_newer_arrays
+from kfac_jax_port._optimizer.accumulate import AccumulateState
+from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
+
+pickles.register()
+
+
+def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
+    """The state `like`, filled from `stored`, so that the run goes on from where it was.
+
+    Statistics, counts, momentum, the step and the schedule's position carry over. A table may gain
+    rows, which start as if they had never been looked up, and a decoder and its bias may gain outputs.
+    `normalize` may differ, and the momentum whose meaning it changes then starts again. So may
+    `decay_idle_rows`. Any other difference is an error that names it.
+
+    Args:
+        stored: A state, or the raw tree that Flax's `msgpack_restore` or Orbax's `restore` gives with no
+            target. It may be of an older format, and its tables may have fewer rows.
+        like: The state from `tx.init(params)`, where `tx` may be a whole chain; or any tree that holds one,
+            such as a train state. The result has its structure and its shardings. Outside K-FAC's own
+            state, an array that has grown takes its new entries from `like`.
+        layouts: By a parameter's path, its `RowLayout` in `stored` and in `like`, as `(old, new)`. Each id
+            then keeps its row and its state. One layout stands for both where only the devices differ, and
+            None says that a parameter is in the order of the ids. A lone table needs no path.
+
+    Examples:
+        >>> tx = kfac(0.03, lambda table, ids: losses.l2_loss(table[ids]).mean(), jnp.arange(2))
+        >>> table, ids = jnp.ones((3, 1)), jnp.array([0, 2])
+        >>> _, state = tx.update(table, tx.init(table), table, batch=ids)
+        >>> state = migrate(state, tx.init(jnp.ones((5, 1))))  # two more rows
+        >>> int(diagnostics(state)["steps"])
+        1
+    """
+    source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
+    source = with_newer_arrays(source, target)
+    if layouts is not None:
+        _check_between_steps(source)
+    values: Flat = {}
+    growth = Growth(layouts)
+    for root in [path[:-1] for path in target if path[-1:] == FORMAT_3]:  # each K-FAC state
+        _check_format(source, root)
+        own, source = below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
+        wanted = below(target, root)
+        parts = by_stack.cut(wanted)
+        filled = by_stack.joined(refilled(_in_format_3(own, parts), parts, growth), wanted)
+        values |= {root + path: x for path, x in filled.items()}
+    reader, others = Reader(source), {path: leaf for path, leaf in target.items() if path not in values}
+    values |= growth.filled({path: reader.take(path, name_of(path)) for path in others}, others)
+    reader.check_all_taken()
+    growth.check_layouts_used()
+    leaves = [_placed(values[path], leaf, name_of(path)) for path, leaf in target.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _check_between_steps(source: Flat) -> None:
+    """`accumulate` lists the rows that it has summed by their places, which a layout would move."""
+    for path, count in source.items():
+        if path[-1:] == AccumulateState._fields[:1] and np.any(count):
+            raise ValueError(
+                f"`stored` holds {count} microbatches of an unfinished step of `accumulate`, whose rows "
+                "`layouts` cannot move. Finish that step first."
+            )
+
+
+def _check_format(source: Flat, root: Path) -> None:
+    """Refuses a tree that has no state of a known format where `like` has K-FAC's."""
+    found = {}
+    for path in source:
+        for index, part in enumerate(path):
+            if part.startswith("kfac_format_"):  # a field of the state; in format 1, a key in its field
+                found[path[: index - 1 if part == FORMAT_1[1] else index]] = part
+    if root not in found:
+        theirs = f"one at {list(next(iter(found)))}" if found else "none"
+        raise ValueError(
+            f"`like` has a K-FAC state at the path {list(root)}, and `stored` has {theirs}. Pass the same "
+            "part of both: a state, or what Flax's `msgpack_restore` or Orbax's `restore` gives for it."
+        )
+    if found[root] not in (FORMAT_1[1], *FORMAT_2, *FORMAT_3):
+        raise ValueError(
+            f"`stored` has the format {found[root].partition('__')[0]!r}, and this release reads "
+            "kfac_format_1 to kfac_format_3. Use the release that wrote it, or a later one."
+        )
+
+
+def _in_format_3(stored: Flat, like: Flat) -> Flat:
+    if below(stored, FORMAT_1):
+        stored = from_format_1(stored, like)
+    return with_biases_anew(from_format_2(stored), like) if below(stored, FORMAT_2) else by_stack.cut(stored)
+
+
+def _placed(value: Any, like: Any, name: str) -> Any:
+    if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return value
+    if getattr(value, "dtype", like.dtype) != like.dtype:
+        raise ValueError(
+            f"{name!r} is {value.dtype} in `stored`, and {like.dtype} in `like`. Build `like` from "
+            "parameters of the stored run's dtype, and with its setting of `jax_enable_x64`."
+        )
+    if isinstance(like, np.ndarray):
+        return np.asarray(value, like.dtype)
+    if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too
+        return jnp.asarray(jax.device_get(value), like.dtype)
+    return jax.device_put(value if hasattr(value, "dtype") else np.asarray(value, like.dtype), like.sharding)

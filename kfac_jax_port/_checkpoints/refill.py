@@ -1,0 +1,176 @@
+"""Filling one K-FAC state from a stored one, which may be stacked otherwise or smaller. Both are cut by stack."""
+
+import collections
+import json
+from typing import Any
+
+import numpy as np
+
+from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, diagonal, index_of
+from kfac_jax_port._checkpoints.growth import Growth, Move
+from kfac_jax_port._checks import check_same_shapes
+from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._rows.sweep import Sweep
+from kfac_jax_port._trees import name_of
+
+
+def refilled(stored: Flat, like: Flat, growth: Growth) -> Flat:
+    """The arrays of `like`. Each block is found by its name, whichever stack holds it."""
+    old, new = index_of(stored), index_of(like)
+    moves = _moves(stored, like, growth)
+    _check_same_blocks(old, new)
+    stored = _with_fitting_momentum(stored, old, new)
+    reader = Reader({path: leaf for path, leaf in stored.items() if path[0] not in ("starts", "sweeps")})
+    members = collections.defaultdict(list)
+    values = _sweeps(below(stored, ("sweeps",)), below(like, ("sweeps",)), moves)
+    for name in sorted(new, key=lambda name: new[name].start):
+        members[new[name].stack].append(name)
+
+    def whole(value: Any, shape: tuple[int, ...], name: str) -> Any:
+        move = moves.get(name) if value.ndim else None
+        if move and value.shape != move.before:  # a table's numbers for each row
+            move = move.folded(len(value), shape[0])
+        if move:
+            value = move.padded(value, move.axis)
+        return _checked(value, shape, name)
+
+    def part(name: str, path: Path, shape: tuple[int, ...]) -> Any:
+        root, stack, *field = path
+        value = reader.take((root, old[name].stack, *field), name)
+        if _is_by_block(path, members[stack]) or not shape:
+            return whole(value, shape, name)
+        value = np.asarray(value)[old[name].start : old[name].stop]
+        shape = (new[name].stop - new[name].start, *shape[1:])
+        if name in moves and new[name].rule != "table":  # whose factors know nothing of its length
+            if field[0] == "gram" and _is_tall(stored, old[name]) != _is_tall(like, new[name]):
+                return np.zeros(shape, value.dtype)  # it is now that of the other side, and not yet known
+            value = _grown(value, shape, field, moves[name])
+        return _checked(value, shape, name)
+
+    for path, leaf in like.items():
+        match path:
+            case ("starts", key):
+                values[path] = np.int32(Entry(*json.loads(key)).start)
+            case ("stacks", stack, _, name, *_) if _is_by_block(path, members[stack]):
+                values[path] = part(name, path, leaf.shape)
+            case ("stacks" | "histories", stack, *_) if leaf.shape:  # by group
+                values[path] = np.concatenate([part(name, path, leaf.shape) for name in members[stack]])
+            case ("stacks", stack, *_):  # the same for all of a stack
+                values[path], *_ = [part(name, path, leaf.shape) for name in members[stack]]
+            case ("velocity", *_):
+                values[path] = whole(reader.take(path, name_of(path[1:])), leaf.shape, name_of(path[1:]))
+            case _ if path not in values:
+                values[path] = reader.take(path, name_of(path))
+    reader.check_all_taken()
+    return values
+
+
+def _is_by_block(path: Path, blocks: list[str]) -> bool:
+    """A rule's own array may be. A parameter can have the name of a factor, such as `output`."""
+    return path[2] not in ("statistics", "inverses") and any(name in blocks for name in path[3:4])
+
+
+def _moves(stored: Flat, like: Flat, growth: Growth) -> dict[str, Move]:
+    """By parameter, for those that have grown or have another layout. Any other difference is refused."""
+    old, new = index_of(stored), index_of(like)
+    before, after = ({n: tuple(s) for e in own.values() for n, s in e.shapes.items()} for own in (old, new))
+    moves = {}
+    for block, entry in new.items():
+        if block not in old:
+            continue
+        same_inputs = _sides(stored, old[block])[:1] == _sides(like, entry)[:1]
+        for name in entry.shapes.keys() & before.keys():
+            move = growth.move(tuple(name.split("/")), before[name], after[name], entry.can_grow)
+            if move and (move.axis == 0 if entry.can_grow else same_inputs and entry.rule != "table"):
+                moves[name], before[name] = move, after[name]
+    remedy = "Only a table may gain rows, and a decoder or a bias outputs."
+    check_same_shapes(before, after, "`like`'s parameters", "the stored run's", remedy)
+    return moves
+
+
+def _sides(state: Flat, entry: Entry) -> tuple[int, ...]:
+    """A layer's numbers of inputs and outputs. Other blocks have none."""
+    if entry.rule not in ("kronecker", "tied"):
+        return ()
+    inverses = Reader(below(state, ("stacks", entry.stack, "inverses")))
+    return tuple(inverses.take((side,), entry.stack).shape[1] for side in ("input", "output"))
+
+
+def _is_tall(state: Flat, entry: Entry) -> bool:
+    inputs, outputs = _sides(state, entry)
+    return inputs >= outputs
+
+
+def _check_same_blocks(old: dict[str, Entry], new: dict[str, Entry]) -> None:
+    was, now = (
+        {n: f"a {e.rule!r} block of {list(e.shapes)} (estimator {e.estimator!r})" for n, e in own.items()}
+        for own in (old, new)
+    )
+    for name in old | new:
+        if was.get(name) != now.get(name):
+            raise ValueError(
+                f"{name!r} has {was.get(name, 'no block')} in `stored`, and {now.get(name, 'none')} in "
+                "`like`. Build `like` with the `blocks` and `estimator` that the stored run had. For a "
+                f"layer that had the fallback then, that is `blocks={{{name!r}: 'squared_gradient'}}`."
+            )
+
+
+def _checked(value: Any, shape: tuple[int, ...], name: str) -> Any:
+    if value.shape != shape:
+        raise ValueError(
+            f"The state of {name!r} has shape {value.shape} in `stored`, and {shape} in `like`. Build `like` "
+            "with the model and the `blocks` that the stored run had."
+        )
+    return value
+
+
+def _grown(value: np.ndarray, shape: tuple[int, ...], field: list[str], move: Move) -> np.ndarray:
+    """A block's factor, inverse or Gram matrix. Nothing has been measured of the new entries."""
+    folded = move.folded(value.shape[1], shape[1]) if value.ndim > 1 else None
+    if folded is None:
+        return value
+    is_inverse = field[0] == "inverses"
+    if value.ndim > len(shape):  # it has outgrown a full factor
+        value = 1 / diagonal(np.linalg.inv(value)) if is_inverse else diagonal(value)
+    most = diagonal(value).max(1, keepdims=True)
+    for axis in range(1, value.ndim):
+        value = folded.padded(value, axis)
+    if is_inverse:  # zeros would freeze the new entries until the next inversion, so they get the rarest's
+        added: Any = (slice(None), *[folded.added()] * (value.ndim - 1))
+        value[added] = most
+    return value
+
+
+def _sweeps(stored: Flat, like: Flat, moves: dict[str, Move]) -> Flat:
+    """Rows lack no decay if they are new, or if the stored run did not decay idle rows."""
+    if not any(leaf is not None for leaf in stored.values()):
+        return {("sweeps", *path): np.zeros(leaf.shape, leaf.dtype) for path, leaf in like.items()}
+    values: Flat = {}
+    for name in {path[0] for path in like}:
+        sweep = Sweep._make(np.asarray(Reader(stored).take((name, field), name)) for field in Sweep._fields)
+        if name in moves:
+            sweep = _moved_sweep(sweep, moves[name])
+        values |= {("sweeps", name, field): value for field, value in sweep._asdict().items()}
+    return values
+
+
+def _moved_sweep(sweep: Any, move: Move) -> Sweep:
+    """A row's decay is counted by its side of the cursor, which it may leave. It lacks as much as before."""
+
+    def due(length: int, cursor: np.ndarray) -> np.ndarray:
+        return sweep.this_lap + np.where(np.arange(length) < cursor, 0, sweep.last_lap)
+
+    cursor = np.minimum(sweep.cursor, move.after[0] - 1)  # padding may have gone
+    shift = due(move.after[0], cursor) - move.padded(due(move.before[0], sweep.cursor), 0)
+    return sweep._replace(applied=move.padded(sweep.applied, 0) + shift, cursor=cursor)
+
+
+def _with_fitting_momentum(stored: Flat, old: dict[str, Entry], new: dict[str, Entry]) -> Flat:
+    """An average of gradients is no average of steps, so momentum starts again where it changes sides."""
+    changed = (entry for name, entry in old.items() if entry.takes_average != new[name].takes_average)
+    parameters, stored = {name for entry in changed for name in entry.shapes}, dict(stored)
+    for path, leaf in stored.items():
+        names = name_of(path[1:]), name_of(path[1:]).removesuffix("/value")
+        if path[0] == "velocity" and leaf is not None and not parameters.isdisjoint(names):
+            stored[path] = np.zeros(leaf.shape, leaf.dtype)
+    return stored

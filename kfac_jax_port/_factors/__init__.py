@@ -1,0 +1,25 @@
+"""Covariance factors: their algebra, and averaging, damping and inverting them by bucket."""
+
+from kfac_jax_port._factors.algebra import (
+    HIGHEST,
+    add_diagonal,
+    blend,
+    diagonal,
+    inner,
+    inverse_root,
+    is_full,
+    left,
+    newest_share,
+    nonzero_rows,
+    outer,
+    per_group,
+    product,
+    ratio,
+    right,
+    root,
+    running_rms,
+    scaled_squares,
+    second_moment,
+    trace,
+    where_groups,
+)

@@ -1,0 +1,1 @@
+"""`fisher`, the operator that it returns, and that operator's spectrum."""

@@ -1,0 +1,22 @@
+"""Computing on arrays wherever they lie: sharded over a mesh, inside `shard_map`, or in host memory."""
+
+from kfac_jax_port._placement.host import fetched, in_memory_of, on_host
+from kfac_jax_port._placement.mapped import (
+    axis_names,
+    concatenate_across,
+    share_of_mean,
+    sum_across,
+    tracks_variance,
+    untracked_axes,
+    varying_axes,
+)
+from kfac_jax_port._placement.shardings import (
+    auto_sharded,
+    batch_splits,
+    may_be_sharded,
+    mesh_of,
+    replicate,
+    row_shards,
+    spec_of,
+)
+from kfac_jax_port._placement.zeros import replicate_unplaced, row_zeros, zeros_like

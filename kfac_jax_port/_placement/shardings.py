@@ -1,0 +1,74 @@
+"""Computing on arrays that are sharded over a mesh."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from kfac_jax_port._placement.mapped import axis_names
+from kfac_jax_port._trees import PyTree, is_array
+
+
+def spec_of(array: Any) -> PartitionSpec:
+    """The sharding in an array's type. It names explicit mesh axes only."""
+    return jax.typeof(array).sharding.spec
+
+
+def row_shards(sharding: NamedSharding) -> int:
+    """Into how many parts the sharding cuts a table's rows."""
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"`sharding` is {sharding!r}. Pass the table's `jax.NamedSharding`.")
+    return math.prod(sharding.mesh.shape[axis] for axis in axis_names(next(iter(sharding.spec), None)))
+
+
+def may_be_sharded(table: jax.Array) -> bool:
+    """A tracer does not show the `in_shardings` of its `jit`, so only a lone device rules sharding out."""
+    return jax.device_count() > 1 or jax.typeof(table).sharding.mesh.size > 1
+
+
+def mesh_of(tree: PyTree) -> Any:
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def auto_sharded(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) -> Any:
+    """`fn(*args)`, with the compiler choosing the shardings inside even on an explicit mesh.
+
+    The results are replicated, unless `specs` says otherwise. `fn` must not close over arrays.
+    """
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return fn(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        specs = PartitionSpec() if specs is None else specs
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+
+def batch_splits(batch: PyTree, params: PyTree) -> Iterator[PyTree]:
+    """The batch's shapes, split over each explicit axis of the parameters' mesh in turn, and over all."""
+    mesh = mesh_of([leaf for leaf in jax.tree.leaves(params) if is_array(leaf)])
+
+    def split(axes: tuple[str, ...], leaf: Any) -> Any:
+        devices = math.prod(mesh.shape[axis] for axis in axes)
+        if not getattr(leaf, "shape", ()) or leaf.shape[0] % devices:
+            return leaf
+        return jax.ShapeDtypeStruct(
+            leaf.shape, jax.typeof(leaf).dtype, sharding=NamedSharding(mesh, PartitionSpec(axes))
+        )
+
+    for axes in dict.fromkeys([*((axis,) for axis in mesh.explicit_axes), mesh.explicit_axes]):
+        if axes:
+            yield jax.tree.map(functools.partial(split, axes), batch)
+
+
+def replicate(array: jax.Array) -> jax.Array:
+    """Puts a batch-sized array on every device, so that the compiler never moves a table to meet it."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.explicit_axes:
+        array = jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
+    if mesh.auto_axes and not mesh.explicit_axes and isinstance(array, jax.core.Tracer):
+        array = jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+    return array

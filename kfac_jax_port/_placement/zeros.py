@@ -1,0 +1,60 @@
+"""Making a state that lies where its parameters do."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from kfac_jax_port._placement.host import on_host
+from kfac_jax_port._trees import PyTree
+
+
+def _sharding(leaf: Any) -> NamedSharding | None:
+    """The sharding of an array that is not traced, in device memory."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(getattr(leaf, "sharding", None), NamedSharding):
+        return None
+    return NamedSharding(leaf.sharding.mesh, leaf.sharding.spec)
+
+
+def _sharded_by_compiler(leaf: Any) -> bool:
+    mesh = jax.typeof(leaf).sharding.mesh
+    return (
+        isinstance(leaf, jax.core.Tracer) and mesh.size > 1 and mesh.are_all_axes_auto and not on_host(leaf)
+    )
+
+
+def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
+    """Zeros that are sharded like `leaf`, on the device even if it is on the host."""
+    if sharding := _sharding(leaf):
+        return jnp.zeros(leaf.shape, dtype, device=sharding)
+    if _sharded_by_compiler(
+        leaf
+    ):  # the sharding is not in the type, but what is computed from it inherits it
+        return abs(jnp.nan_to_num(leaf.astype(dtype))) * 0
+    return jnp.zeros_like(leaf, dtype)
+
+
+def row_zeros(table: Any, shape: tuple[int, ...], dtype: Any, on_first_axis: bool) -> jax.Array:
+    """Zeros for each row of a table, sharded like the rows if those are its first axis."""
+    sharding = _sharding(table) or jax.typeof(table).sharding
+    rows = NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:on_first_axis]))
+    if _sharding(table):
+        return jnp.zeros(shape, dtype, device=rows)
+    if sharding.mesh.explicit_axes:
+        return jnp.zeros(shape, dtype, out_sharding=rows)
+    if on_first_axis and _sharded_by_compiler(table):
+        return jax.lax.broadcast_in_dim(
+            zeros_like(table[(slice(None), *[0] * (table.ndim - 1))], dtype), shape, [0]
+        )
+    return jnp.zeros(shape, dtype)
+
+
+def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:
+    """Puts on the mesh of `like` what is on none. A state that starts there lets the step compile once."""
+    if not (placed := next(filter(None, map(_sharding, jax.tree.leaves(like))), None)):
+        return tree
+    everywhere = NamedSharding(placed.mesh, PartitionSpec())
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.core.Tracer) or _sharding(x) else jax.device_put(x, everywhere), tree
+    )

@@ -1,0 +1,74 @@
+"""Weight decay for a table's idle rows, at a batch's cost."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from kfac_jax_port import _placement as placement
+from kfac_jax_port._rows.access import take_rows, write_rows
+from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse
+
+
+class Sweep(NamedTuple):
+    """How far each row of a table has decayed, in logarithms of what is left of it.
+
+    A sweep goes round the table. A row's decay counts from the start of the lap that last passed it, so the
+    sums stay short in a run of any length, and keep their digits.
+    """
+
+    applied: jax.Array  # by row
+    cursor: jax.Array  # the row that the sweep takes next
+    this_lap: jax.Array  # the decay since this lap began
+    last_lap: jax.Array  # and during the one before
+
+    @classmethod
+    def start(cls, table: Any, dtype: Any) -> "Sweep":
+        applied = placement.row_zeros(table, table.shape[:1], dtype, on_first_axis=True)
+        return cls(applied, jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype))
+
+    def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`ids`, then as many rows from the cursor on, with -1 for those among `ids`; and the next cursor."""
+        offsets, left = jnp.arange(len(ids), dtype=jnp.int32), len(self.applied) - self.cursor
+        swept = jnp.where(offsets < left, self.cursor + offsets, -1)
+        swept = write_rows(swept, ids - self.cursor, jnp.full_like(ids, -1), add=False)
+        return jnp.concatenate([ids, swept]), self.cursor + jnp.minimum(len(ids), left)
+
+    def due(self, ids: jax.Array) -> jax.Array:
+        """What `applied` is for rows that lack no decay."""
+        return self.this_lap + jnp.where(ids < self.cursor, 0, self.last_lap)
+
+
+def with_idle_rows(
+    update: Any, table: jax.Array, sweep: Sweep, share: Any, finite: jax.Array
+) -> tuple[Any, Sweep]:
+    """`update` with the decay that its rows lack, and with as many more rows; and the next state.
+
+    Each step takes `share` of every row. If `finite` is false, the state stays as it is.
+    """
+    dtype, length = sweep.applied.dtype, len(table)
+    share, sparse = jnp.asarray(share, dtype), is_row_sparse(update)
+    whole = not sparse or len(update.rows) == length  # a merged update then has row `i` in slot `i`
+    if whole:
+        ids, cursor = jnp.arange(length, dtype=jnp.int32), jnp.int32(length)
+        steps, rows, applied = update.rows if sparse else update, table, sweep.applied
+    else:
+        ids, cursor = sweep.with_next_rows(update.ids)
+        steps = jnp.concatenate([update.rows, jnp.zeros_like(update.rows)])
+        rows, applied = take_rows(table, ids), take_rows(sweep.applied, ids)
+
+    lacking = jnp.expm1(sweep.due(ids) - applied) * (1 - share) - share
+    steps += lacking.reshape(-1, *[1] * (steps.ndim - 1)) * placement.fetched(rows)
+
+    # A share of 1 or more leaves nothing of a row, and has no logarithm.
+    this_lap = sweep.this_lap + jnp.log1p(-jnp.minimum(share, 1 - jnp.finfo(dtype).eps))
+    settled = jnp.where(finite, sweep._replace(cursor=cursor, this_lap=this_lap).due(ids), applied)
+    applied = settled if whole else write_rows(sweep.applied, ids, settled, add=False)
+    ends = cursor == length
+    after = (
+        jnp.where(ends, 0, cursor),
+        jnp.where(ends, 0, this_lap),
+        jnp.where(ends, this_lap, sweep.last_lap),
+    )
+    sweep = Sweep(applied, *(jnp.where(finite, new, old) for new, old in zip(after, sweep[1:], strict=True)))
+    return RowSparse(ids, steps, length) if sparse else steps, sweep
