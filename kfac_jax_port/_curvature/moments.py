@@ -36,12 +36,6 @@ class LayerMoments(NamedTuple):
     def mean_input(self) -> jax.Array:
         return Moments(*self[:3]).mean_input
 
-    @property
-    def features(self) -> tuple[jax.Array, jax.Array]:
-        """Each one's mean square, and its mean deviation."""
-        rows = self.rows[:, None]
-        return factors.ratio(factors.diagonal(self.input), rows), factors.ratio(self.deviations, rows)
-
 
 class Scatter(NamedTuple):
     """`Σ aᵀa` as `squares + rows · meanᵀ mean`, which keeps a spread that is small beside the mean."""

@@ -16,9 +16,7 @@ def second_moment(rows: jax.Array, full: bool) -> jax.Array:
     """`Σ rᵀr` over `(groups, rows, n)`, or its diagonal."""
     if not full:
         return jnp.sum(rows * rows, axis=1)
-    if rows.shape[0] == 1:  # the CPU's unbatched product is the faster one
-        return jnp.matmul(rows[0].T, rows[0], precision=HIGHEST)[None]
-    return jnp.einsum("gri,grj->gij", rows, rows, precision=HIGHEST)
+    return product(rows, rows, (1, 1))
 
 
 def outer(vectors: jax.Array) -> jax.Array:
@@ -108,11 +106,13 @@ def right(matrix: jax.Array, factor: jax.Array) -> jax.Array:
     return product(matrix, factor) if is_full(factor) else matrix * factor[:, None, :]
 
 
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
+def product(a: jax.Array, b: jax.Array, axes: tuple[int, int] = (2, 1)) -> jax.Array:
     """At full precision: an inverse's large entries cancel, and a TPU's default would leave their errors."""
     if a.shape[0] == 1:
-        return jnp.matmul(a[0], b[0], precision=HIGHEST)[None]
-    return jnp.matmul(a, b, precision=HIGHEST)
+        a, b = (jax.lax.squeeze(x, [0]) for x in (a, b))  # the CPU's unbatched product is the faster one
+        found = jax.lax.dot_general(a, b, (([axes[0] - 1], [axes[1] - 1]), ([], [])), HIGHEST)
+        return jax.lax.expand_dims(found, [0])
+    return jax.lax.dot_general(a, b, (([axes[0]], [axes[1]]), ([0], [0])), HIGHEST)
 
 
 def scaled_squares(matrices: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:

@@ -35,5 +35,5 @@ def averaged(
     layout: Layout, old: Buckets, new: Buckets, count: jax.Array, wanted: jax.Array, decay: Any
 ) -> Buckets:
     """With `new` in, for the `wanted` groups. `count` is of the batches that each group's average holds."""
-    shares = layout.by_row(factors.newest_share(decay, count + 1))
-    return [*map(factors.blend, old, new, shares, layout.by_row(wanted))]
+    shares = layout.by_row(jnp.where(wanted, factors.newest_share(decay, count + 1), 0))
+    return [factors.blend(*pair, share, share > 0) for *pair, share in zip(old, new, shares, strict=True)]

@@ -95,7 +95,11 @@ class Layout:
 
     def by_row(self, flat: jax.Array) -> list[jax.Array]:
         """By bucket, each row's entry in a vector of all groups."""
-        return [pick(flat, groups) for groups in self.groups]
+        return self.cut(pick(flat, np.concatenate(self.groups))) if self.places else []
+
+    def cut(self, rows: jax.Array) -> list[jax.Array]:
+        """By bucket, from the rows of all."""
+        return list(jax.lax.split(rows, [*map(len, self.groups)]))
 
     def constant(self, value: Callable[[Any], Any], dtype: Any = None) -> list[np.ndarray]:
         """By bucket, for each row the `value` of its member's name."""
@@ -118,11 +122,7 @@ class Layout:
 
     def any_by_group(self, flags: jax.Array, size: int) -> jax.Array:
         """For each of `size` groups, whether a row of it has a flag. `flags` has the rows of all buckets."""
-        rows: list[list[int]] = [[] for _ in range(size)]
-        for row, group in enumerate(np.concatenate(self.groups)):
-            rows[group].append(row)
-        index = np.array([np.resize(own or [len(flags)], max(map(len, rows))) for own in rows], np.int32)
-        return pick(jnp.concatenate([flags, np.zeros((1, *flags.shape[1:]), bool)]), index).any(1)
+        return gathered(flags, np.concatenate(self.groups), size).any(1)
 
 
 def for_each_row(fn: Callable[..., Any], *matrices: Sequence[jax.Array]) -> jax.Array:
@@ -143,10 +143,25 @@ def pick(values: jax.Array, places: np.ndarray) -> jax.Array:
     """`values[places]`, with no gather where a slice will do."""
     if places.ndim == 1 and len(places) and (np.diff(places) == 1).all():
         return jax.lax.slice_in_dim(values, int(places[0]), int(places[-1]) + 1)
-    numbers = jax.lax.GatherDimensionNumbers(
-        tuple(range(places.ndim, places.ndim + values.ndim - 1)), (0,), (0,)
-    )
-    index = places.astype(np.int32)[..., None]
+    return _gather(values, places)
+
+
+def gathered(values: jax.Array, owners: np.ndarray, size: int) -> jax.Array:
+    """For each of `size` owners its `values`, along a second axis that is padded with zeros."""
+    counts = np.bincount(owners, minlength=size)
+    index = np.full((size, counts.max()), len(owners))
+    index[np.arange(counts.max()) < counts[:, None]] = owners.argsort(kind="stable")
+    return _gather(jnp.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)]), index)
+
+
+def once(values: jax.Array) -> jax.Array:
+    """The same values. XLA repeats cheap arithmetic in every kernel that reads its result, but not a gather."""
+    return _gather(values, np.arange(len(values)))
+
+
+def _gather(values: jax.Array, places: np.ndarray) -> jax.Array:
+    offsets = tuple(range(places.ndim, places.ndim + values.ndim - 1))
+    numbers, index = jax.lax.GatherDimensionNumbers(offsets, (0,), (0,)), places.astype(np.int32)[..., None]
     return jax.lax.gather(values, index, numbers, (1, *values.shape[1:]), mode="promise_in_bounds")
 
 

@@ -1,6 +1,8 @@
 """From all blocks' factors to their damped inverses, in units in which no scale can overflow."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._factors import algebra as factors
-from kfac_jax_port._factors.buckets import Buckets, Layout, for_each_row, pick
+from kfac_jax_port._factors.buckets import Buckets, Layout, concatenate, for_each_row, once, pick
 from kfac_jax_port._factors.inversion import invert_all
 
 _SLACK = 2**22  # of a side cubed: padding that takes less time to invert, in a long run, than to compile
@@ -26,6 +28,7 @@ class Factors(NamedTuple):
     output_damping: float
     squares: jax.Array | None = None  # each feature's mean square
     deviations: jax.Array | None = None  # its mean distance from its mean; None damps all features alike
+    rows: jax.Array | None = None  # if those two and `input` are sums, of how many terms
     input_mean: jax.Array | None = None  # the mean eigenvalue of an input factor that the rule applies itself
 
 
@@ -48,114 +51,140 @@ class Inverses(NamedTuple):
     shift: jax.Array  # what damping adds to the input factor's diagonal, times `scales`
 
 
-def inverted(
-    declared: Mapping[str, Factors],
-    offsets: Mapping[str, int],
-    features: Layout,
-    old: Inverses,
-    damping: Any,
-    absolute_damping: Any,
-    normalize: bool,
-) -> tuple[Inverses, jax.Array]:
+class Damping(NamedTuple):
+    relative: Any
+    absolute: Any
+    normalize: bool
+
+
+@dataclasses.dataclass
+class Declared:
+    """All measured stacks' factors. Each stack's groups lie from its offset on, in a flat vector like `ones`."""
+
+    stacks: Mapping[str, Factors]
+    offsets: Mapping[str, int]
+    features: Layout
+    ones: np.ndarray
+
+    @functools.cached_property
+    def sides(self) -> dict[tuple[str, int], jax.Array]:
+        return {
+            (name, i): x for name, own in self.stacks.items() for i, x in enumerate(own[:2]) if x is not None
+        }
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.sides, lambda name: self.offsets[name[0]], _SLACK, cubic=True)
+
+    def flat(self, value: Callable[[Factors], Any], default: float) -> jax.Array:
+        """Of a number for each stack or each of its groups, or None."""
+        parts, end = [], 0
+        for name, own in sorted(self.stacks.items(), key=lambda item: self.offsets[item[0]]):
+            found, start = default if (x := value(own)) is None else x, self.offsets[name]
+            parts += [default * self.ones[end:start]] * (start > end)
+            end = start + len(own.output)
+            parts.append(found.astype(self.ones.dtype) if np.ndim(found) else found * self.ones[start:end])
+        return concatenate(parts + [default * self.ones[end:]] * (end < len(self.ones)))
+
+
+def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inverses, jax.Array]:
     """The new inverses, and the number of groups that keep their `old` ones because they failed."""
-    sides = {(name, i): x for name, own in declared.items() for i, x in enumerate(own[:2]) if x is not None}
-    layout = Layout.of(sides, lambda name: offsets[name[0]], _SLACK, cubic=True)
-    buckets, ones = layout.join(sides), np.ones(old.shift.shape, old.shift.dtype)
-
-    def by_stack(value: Any, default: Any) -> np.ndarray:
-        flat = np.full(len(ones), default, ones.dtype)
-        for name, own in declared.items():
-            flat[offsets[name] : offsets[name] + len(own.output)] = value(own)
-        return flat
-
-    def cut(rows: jax.Array) -> list[jax.Array]:
-        return list(jax.lax.split(rows, [*map(len, buckets)]))
-
+    layout, features, sides, ones = declared.layout, declared.features, declared.sides, declared.ones
+    buckets, rows = layout.join(sides), declared.flat(lambda own: own.rows, 1)
     diagonals = [*map(factors.diagonal, buckets)]
     lengths = np.concatenate(layout.constant(lambda name: sides[name].shape[1], ones.dtype))
     means = for_each_row(lambda x: x.sum(1), diagonals) / lengths
-    units = jnp.where(means == 0, 1, means)  # a zero factor becomes the identity
-    input_mean, output_mean = (layout.by_group([units], ones, lambda x, i=i: x[1] == i) for i in (0, 1))
-    for name, own in declared.items():
-        if own.input_mean is not None:
-            given = jnp.where(own.input_mean == 0, 1, own.input_mean).astype(ones.dtype)
-            input_mean = jax.lax.dynamic_update_slice(input_mean, given, [offsets[name]])
+    given = declared.flat(lambda own: own.input_mean, 0)
+    input_mean = factors.ratio(layout.by_group([means], given, lambda name: name[1] == 0), rows)
+    output_mean = layout.by_group([means], ones, lambda name: name[1] == 1)
+    input_mean, output_mean = (jnp.where(mean == 0, 1, mean) for mean in (input_mean, output_mean))
+    scales, multipliers, feature_mean = _feature_scales(declared, rows)
 
-    # In these units the trace-norm π rule adds the same amount to both factors.
-    has_input = by_stack(lambda x: x.input is not None or x.input_mean is not None, 0) > 0
-    absolute = absolute_damping / input_mean / output_mean
-    absolute = jnp.where(has_input, factors.root(absolute), absolute)
-    on_input = settings.INPUT_DAMPING if normalize else settings.TEXTBOOK_INPUT_DAMPING
-    on_output = by_stack(lambda x: x.output_damping if normalize else settings.TEXTBOOK_OUTPUT_DAMPING, 0)
-    shift = has_input * absolute + damping * by_stack(lambda x: on_input * (x.input is not None), 0)
-
-    scales, multipliers, feature_mean = _feature_scales(declared, features, ones)
-    scaled = {(name, int(declared[name].input is None)) for name in features.places if normalize}
-    shares = {
-        name: features.take(scales, name[0]) if name in scaled else np.ones(x.shape[:2], x.dtype)
-        for name, x in sides.items()
-    }
-    rows, is_output = np.concatenate(layout.groups), np.concatenate(layout.constant(lambda x: x[1], bool))
-    relative = jnp.where(is_output, damping * on_output[rows], pick(shift, rows))
-    plain = is_output * pick(absolute, rows) + (means == 0)
-    standardized, damped = [], []
-    for bucket, diagonal, share, *numbers in zip(
-        buckets, diagonals, layout.diagonals.join(shares), *map(cut, (units, relative, plain)), strict=True
-    ):
-        unit, times, plus = (x.astype(bucket.dtype)[:, None] for x in numbers)
-        standardized.append(bucket / factors.per_group(unit, bucket))
-        damped.append(diagonal / unit + times * share + plus)
-    buckets = invert_all(standardized, damped)
+    added, shift = _added(declared, input_mean, output_mean, scales, damping)
+    units = layout.cut(jnp.stack([jnp.where(means == 0, 1, means), means == 0], axis=1))
+    units = [unit.astype(bucket.dtype) for unit, bucket in zip(units, buckets, strict=True)]
+    # A zero factor becomes the identity.
+    damped = [
+        x / unit[:, :1] + unit[:, 1:] + more for x, unit, more in zip(diagonals, units, added, strict=True)
+    ]
+    buckets = invert_all(buckets, [unit[:, 0] for unit in units], damped)
 
     diagonals = [*map(factors.diagonal, buckets)]
-    failed = layout.any_by_group(~jnp.isfinite(for_each_row(lambda x: (0 * x).sum(1), diagonals)), len(ones))
-    numbers = [input_mean, output_mean, feature_mean, shift]
-    good = ~failed & jnp.isfinite(jnp.stack(numbers)).all(0) & (output_mean > 0)
-    new = {
-        name: Sides(*(layout.take(buckets, (name, i)) if (name, i) in sides else None for i in (0, 1)))
-        for name in declared
-    }
     whitening = features.join(
-        {name: layout.diagonals.take(diagonals, (name, 0)) for name in features.places if (name, 0) in sides}
+        {n: layout.diagonals.take(diagonals, (n, 0)) for n in features.places if (n, 0) in sides}
     )
     for index, on_input in enumerate(features.constant(lambda name: (name, 0) in sides)):
         if not on_input.all():
             scales[index] = jnp.where(on_input[:, None], scales[index], multipliers[index])
             whitening[index] = jnp.where(on_input[:, None], whitening[index], 1 / multipliers[index])
+    failed = layout.any_by_group(~for_each_row(lambda x: jnp.isfinite(x.sum(1)), diagonals), len(ones))
+    numbers = [input_mean, output_mean, feature_mean, shift]
+    good = once(~failed & jnp.isfinite(jnp.stack(numbers)).all(0) & (output_mean > 0))
 
     def kept(name: str) -> Sides:
-        own = jax.lax.slice_in_dim(good, offsets[name], offsets[name] + len(new[name].output))
-        return factors.where_groups(own, new[name], old.sides[name])
+        new = Sides(*(layout.take(buckets, (name, i)) if (name, i) in sides else None for i in (0, 1)))
+        start = declared.offsets[name]
+        return factors.where_groups(
+            jax.lax.slice_in_dim(good, start, start + len(new.output)), new, old.sides[name]
+        )
 
     return Inverses(
-        {name: kept(name) for name in declared},
+        {name: kept(name) for name in declared.stacks},
         [*map(factors.where_groups, features.by_row(good), scales, old.scales)],
         [*map(factors.where_groups, features.by_row(good), whitening, old.whitening)],
         *factors.where_groups(good, numbers, list(old[3:])),
     ), jnp.sum(~good, dtype=jnp.int32)
 
 
-def _feature_scales(
-    declared: Mapping[str, Factors], layout: Layout, ones: np.ndarray
-) -> tuple[Buckets, Buckets, jax.Array]:
+def _added(
+    declared: Declared, input_mean: jax.Array, output_mean: jax.Array, scales: Buckets, damping: Damping
+) -> tuple[Buckets, jax.Array]:
+    """What damping adds to the standardized factors' diagonals, and `Inverses.shift`."""
+    layout, features, (relative, absolute, normalize) = declared.layout, declared.features, damping
+    # In these units the trace-norm π rule adds the same amount to both factors.
+    has_input = declared.flat(lambda own: own.input is not None or own.input_mean is not None, 0) > 0
+    absolute = absolute / input_mean / output_mean
+    absolute = jnp.where(has_input, factors.root(absolute), absolute)
+    on_input = settings.INPUT_DAMPING if normalize else settings.TEXTBOOK_INPUT_DAMPING
+    on_output = declared.flat(
+        lambda own: own.output_damping if normalize else settings.TEXTBOOK_OUTPUT_DAMPING, 0
+    )
+    shift = has_input * absolute + relative * declared.flat(lambda own: on_input * (own.input is not None), 0)
+
+    scaled = {(name, int(declared.stacks[name].input is None)) for name in features.places if normalize}
+    shares = {
+        name: features.take(scales, name[0]) if name in scaled else np.ones(side.shape[:2], side.dtype)
+        for name, side in declared.sides.items()
+    }
+    groups, is_output = np.concatenate(layout.groups), np.concatenate(layout.constant(lambda name: name[1]))
+    table = jnp.stack([shift, jnp.zeros_like(shift), relative * on_output, absolute], axis=1).reshape(-1, 2)
+    terms = zip(layout.diagonals.join(shares), layout.cut(pick(table, 2 * groups + is_output)), strict=True)
+    return [(share * own[:, :1] + own[:, 1:]).astype(share.dtype) for share, own in terms], shift
+
+
+def _feature_scales(declared: Declared, rows: jax.Array) -> tuple[Buckets, Buckets, jax.Array]:
     """Each feature's scale for damping, and its mean square with a floor, over the mean of all; and that mean.
 
     That mean would drown a feature in smaller units. But one that is rare, constant or learned may be far
     larger in a later batch, so it counts as at least 1.
     """
-    known = {name: declared[name].deviations for name in layout.places}
-    scales, multipliers, units = [], [], []
-    for squares, deviations, lengths, is_alike in zip(
-        layout.join({name: declared[name].squares for name in layout.places}),
-        layout.join({name: x for name, x in known.items() if x is not None}),
-        layout.constant(lambda name: layout.places[name].shape[1], np.int32),
-        layout.constant(lambda name: known[name] is None),
+    layout = declared.features
+    stacks, scales, multipliers, units = {name: declared.stacks[name] for name in layout.places}, [], [], []
+    for squares, deviations, over, lengths, is_alike in zip(
+        layout.join({name: own.squares for name, own in stacks.items()}),
+        layout.join({name: own.deviations for name, own in stacks.items() if own.deviations is not None}),
+        layout.by_row(factors.ratio(jnp.ones_like(rows), rows)),
+        layout.constant(lambda name: layout.places[name].shape[1], rows.dtype),
+        layout.constant(lambda name: stacks[name].deviations is None),
         strict=True,
     ):
-        mean = (squares.sum(1) / lengths.astype(squares.dtype))[:, None]
+        dtype, mean = squares.dtype, (squares.sum(1) * over / lengths)[:, None]
+        squares, deviations = squares * over[:, None], deviations * over[:, None]
         may_grow = deviations**2 <= settings.RARE_FEATURE * squares
         own, unit = jnp.maximum(settings.OWN_SCALE * squares, may_grow), jnp.where(mean == 0, 1, mean)
-        scales.append(jnp.where((own < mean) & ~is_alike[:, None], own / unit, 1).astype(squares.dtype))
-        multipliers.append(jnp.maximum(squares / unit + (mean == 0), settings.INPUT_DAMPING * scales[-1]))
+        scales.append(jnp.where((own < mean) & ~is_alike[:, None], own / unit, 1).astype(dtype))
+        multipliers.append(
+            jnp.maximum(squares / unit + (mean == 0), settings.INPUT_DAMPING * scales[-1]).astype(dtype)
+        )
         units.append(unit[:, 0])
-    return scales, multipliers, layout.by_group(units, ones)
+    return scales, multipliers, layout.by_group(units, declared.ones)

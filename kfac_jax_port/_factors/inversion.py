@@ -11,44 +11,47 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 
 from kfac_jax_port._factors import algebra as factors
 
-_Attempt = tuple[jax.Array, list[jax.Array], list[jax.Array]]  # its number, the jitters, and the inverses
 _JITTER = 32  # machine epsilons; with 4, a singular factor's inverse can be finite but point uphill
-_ATTEMPTS = 3  # each with 30 times the last one's jitter
+_MOST_JITTER = _JITTER * 30**2  # each attempt has 30 times the last one's
 _BLOCK, _MOST_BLOCKS = 17, 16  # narrow blocks are quick to invert, but each is a pass over the matrix
 
 
-def invert_all(buckets: Sequence[jax.Array], diagonals: Sequence[jax.Array]) -> list[jax.Array]:
-    """The inverses of standardized factors, each with another diagonal. A failure gives NaN.
+def invert_all(
+    buckets: Sequence[jax.Array], units: Sequence[jax.Array], diagonals: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """The inverses of factors over their `units`, each with another diagonal. A failure gives NaN.
 
     Padding, or without damping a feature that was always zero, gets the mean eigenvalue: 1.
     """
     diagonals = [jnp.where(x == 0, 1, x) for x in diagonals]
     full = [index for index, bucket in enumerate(buckets) if factors.is_full(bucket)]
     inverses = {i: jnp.where(x > 0, 1 / x, jnp.nan) for i, x in enumerate(diagonals) if i not in full}
+    sizes = [len(buckets[index]) for index in full]
 
-    def attempt(carry: _Attempt) -> _Attempt:
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         # Rounding makes a singular factor indefinite. Jitter in proportion to each feature's own
         # scale mends that without swamping the small features.
-        found, jitters = [], []
-        for index, jitter in zip(full, carry[1], strict=True):
-            raised = diagonals[index] * (1 + jitter[:, None])
-            found.append(inverse_of(_with_diagonal(buckets[index], raised)))
-            jitters.append(jnp.where(jnp.isfinite(found[-1][:, -1, -1]), jitter, 30 * jitter))
-        failed = jnp.concatenate([new != old for new, old in zip(jitters, carry[1], strict=True)]).any()
-        return jnp.where(failed, carry[0] + 1, _ATTEMPTS), jitters, found
+        (_, jitters, _), found = carry, []
+        for index, jitter in zip(full, jax.lax.split(jitters, sizes), strict=True):
+            bucket, own = buckets[index], diagonals[index]
+            raised = own * (1 + jitter.astype(own.dtype)[:, None] * jnp.finfo(own.dtype).eps)
+            is_diagonal = jnp.eye(bucket.shape[1], dtype=bool)
+            found.append(
+                inverse_of(jnp.where(is_diagonal, raised[:, :, None], bucket / units[index][:, None, None]))
+            )
+        failed = ~jnp.isfinite(jnp.concatenate([inverse[:, -1, -1] for inverse in found]))
+        return (failed & (jitters < _MOST_JITTER)).any(), jnp.where(failed, 30 * jitters, jitters), found
 
     if full:
-        jitters = [jnp.full_like(diagonals[i][:, 0], _JITTER * jnp.finfo(buckets[i].dtype).eps) for i in full]
-        first = jnp.zeros_like(jitters[0], jnp.int32, shape=()), jitters, [buckets[i] for i in full]
-        inverses |= zip(full, jax.lax.while_loop(lambda x: x[0] < _ATTEMPTS, attempt, first)[2], strict=True)
+        like = diagonals[full[0]]  # so that they vary over the same mapped axes
+        first = jnp.ones_like(like, bool, shape=()), jnp.full_like(like, _JITTER, jnp.int32, shape=sum(sizes))
+        found = jax.lax.while_loop(lambda carry: carry[0], attempt, (*first, [buckets[i] for i in full]))[2]
+        inverses |= zip(full, found, strict=True)
     return [inverses[index] for index in range(len(buckets))]
-
-
-def _with_diagonal(stack: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.where(jnp.eye(stack.shape[1], dtype=bool), values[:, :, None], stack)
 
 
 def for_each_matrix(fn: Callable[..., Any], *stacks: jax.Array) -> Any:
@@ -83,7 +86,7 @@ def by_blocks(stack: jax.Array) -> jax.Array:
         return factors.second_moment(_inverse_root(stack), full=True)
     count = min(-(-size // _BLOCK), _MOST_BLOCKS)
     width = -(-size // count)
-    places = jnp.arange(count * width)
+    places = np.arange(count * width, dtype=np.int32)
 
     def eliminate(block: jax.Array, matrix: jax.Array) -> jax.Array:
         start, unsigned = block * width, {"allow_negative_indices": False}
@@ -100,13 +103,14 @@ def by_blocks(stack: jax.Array) -> jax.Array:
 
 def _inverse_root(stack: jax.Array) -> jax.Array:
     """`L⁻¹` where `LLᵀ` is the matrix. It takes the place of the columns that are eliminated."""
-    places = jnp.arange(stack.shape[1])
+    places = np.arange(stack.shape[1], dtype=np.int32)
 
     def eliminate(pivot: jax.Array, matrix: jax.Array) -> jax.Array:
         row = jax.lax.dynamic_index_in_dim(matrix, pivot, 1, allow_negative_indices=False)
         scale = jax.lax.rsqrt(jax.lax.dynamic_index_in_dim(row, pivot, 2, allow_negative_indices=False))
         row = jnp.where(places == pivot, 1, row) * scale
+        done = jnp.where(places <= pivot, row, 0)
         below = jnp.where(places == pivot, 0, matrix) - row.mT * row
-        return jnp.where(places[:, None] > pivot, below, jnp.where(places[:, None] == pivot, row, matrix))
+        return jnp.where(places[:, None] > pivot, below, jnp.where(places[:, None] == pivot, done, matrix))
 
-    return jnp.tril(jax.lax.fori_loop(0, len(places), eliminate, stack))
+    return jax.lax.fori_loop(0, len(places), eliminate, stack)

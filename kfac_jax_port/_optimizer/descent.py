@@ -11,6 +11,7 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
+from kfac_jax_port._factors.buckets import once
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
@@ -79,7 +80,9 @@ class Descent:
         last, matrices = self.moving(stacking, "after", normalize), {n: own.step for n, own in found.items()}
         matrices |= {n: matrices[n] * factors.per_group(s.part(scales), matrices[n]) for n, s in last.items()}
         matrices, velocity = with_momentum(last, matrices, state.velocity, self.momentum, context)
-        scales = rates * jnp.where(stacking.constant(lambda stack, _: stack.name in last, bool), 1, scales)
+        scales = once(
+            rates * jnp.where(stacking.constant(lambda stack, _: stack.name in last, bool), 1, scales)
+        )
         steps = {
             n: x
             for s in stacking.stacks

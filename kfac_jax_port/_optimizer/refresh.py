@@ -9,7 +9,7 @@ import numpy as np
 
 from kfac_jax_port._factors.averaging import averaged, compare
 from kfac_jax_port._factors.buckets import concatenate
-from kfac_jax_port._factors.damping import inverted
+from kfac_jax_port._factors.damping import Damping, Declared, inverted
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.evidence import Evidence, Measured
 from kfac_jax_port._optimizer.gradients import Norms
@@ -101,7 +101,10 @@ def _with_inverses(
 ) -> tuple[KfacState, jax.Array]:
     statistics = stacking.by_stack(state.statistics)
     declared = {stack.name: stack.declare(statistics[stack.name]) for stack in stacking.measured}
-    dampings = options.damping, options.absolute_damping, options.normalize
-    inverses, refused = inverted(declared, stacking.offsets, stacking.features, state.inverses, *dampings)
+    ones = np.ones(stacking.groups, stacking.dtype)
+    damping = Damping(options.damping, options.absolute_damping, options.normalize)
+    inverses, refused = inverted(
+        Declared(declared, stacking.offsets, stacking.features, ones), state.inverses, damping
+    )
     state = state._replace(inverses=inverses, refused_inversions=state.refused_inversions + refused)
     return state, norms.whitened(stacking, inverses)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
+from kfac_jax_port._factors.buckets import once
 from kfac_jax_port._optimizer.descent import Descent, with_momentum
 from kfac_jax_port._optimizer.evidence import Evidence
 from kfac_jax_port._optimizer.gradients import gradients_and_norms
@@ -79,7 +80,7 @@ def _judge(
     judged = jnp.where((history.typical_norm > 0) & (after > 0), before, after)
     clips = jnp.where(is_sized & context.options.normalize, factors.ratio(history.clipped(judged), judged), 1)
     fade = sizing.fade(stacking, plain, after, context.inverses, history.noise)
-    return context._replace(moved=after > 0, clips=clips, fade=fade), judged
+    return context._replace(moved=after > 0, clips=once(clips), fade=fade), judged
 
 
 def _average(

@@ -54,14 +54,20 @@ class Pack:
         padded = [own if len(own) == tiling.edges[-1] else tiling.join([own]) for tiling, own in sums]
         return self.tiling.tiled(jax.lax.concatenate(padded, 0))
 
-    def map_tiles(self, fn: Callable[[jax.Array, np.ndarray], jax.Array]) -> "Pack":
-        """With other rows. `fn` takes them as `(tiles, tile, width)`, and each tile's place in `names`."""
-        found = [
-            fn(rows[None], np.array([first]))[0]
-            if len(tiling.lengths) == 1
-            else fn(tiling.tiled(rows), first + tiling.owners).reshape(rows.shape)
-            for first, tiling, rows in self._parts()
-        ]
+    @functools.cached_property
+    def sums(self) -> jax.Array:
+        """Each tile's squared norm."""
+        return self.squares.sum(1)
+
+    def map_tiles(self, fn: Callable[[jax.Array, slice], jax.Array]) -> "Pack":
+        """With other rows. `fn` takes some as `(tiles, tile, width)`, and their span among all tiles."""
+        found = []
+        for first, tiling, rows in self._parts():
+            start, tiles = (
+                self.tiling.edges[first] // tiling.tile,
+                rows[None] if len(tiling.lengths) == 1 else tiling.tiled(rows),
+            )
+            found.append(fn(tiles, slice(start, start + len(tiles))).reshape(rows.shape))
         return dataclasses.replace(self, rows=found)
 
     def tables(self) -> list[jax.Array]:

@@ -59,10 +59,3 @@ class Tiling:
     def tiled(self, joined: jax.Array) -> jax.Array:
         """As `(tiles, tile, ...)`."""
         return joined.reshape(len(joined) // self.tile, self.tile, *joined.shape[1:])
-
-    def totals(self, tiled: jax.Array) -> jax.Array:
-        """Each array's sum, from `(tiles, tile)`."""
-        sums, count = tiled.sum(1), len(self.lengths)
-        if len(sums) == count:
-            return sums
-        return jnp.where(self.owners == np.arange(count)[:, None], sums, 0).sum(1)

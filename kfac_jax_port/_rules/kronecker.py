@@ -45,7 +45,8 @@ class Kronecker(MeasuredRule):
         return statistics.mean_input, statistics.output
 
     def declare(self, statistics: LayerMoments) -> Factors:
-        return Factors(*self.factors(statistics), settings.OUTPUT_DAMPING, *statistics.features)
+        inputs, rows, outputs, deviations = statistics
+        return Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs), deviations, rows)
 
     @classmethod
     def directions(

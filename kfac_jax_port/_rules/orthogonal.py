@@ -41,10 +41,10 @@ def orthogonalize(
         assert left is not None
         if _is_tall(matrix):
             halves[name], inverses[name] = factors.left(left, matrix), right
-            fresh[name] = factors.product(matrix.mT, halves[name])
+            fresh[name] = factors.product(matrix, halves[name], (1, 1))
         else:
             halves[name], inverses[name] = factors.right(matrix, right), left
-            fresh[name] = factors.product(halves[name], matrix.mT)
+            fresh[name] = factors.product(halves[name], matrix, (2, 2))
 
     cpu, default = (
         Layout.of(fresh, offsets.__getitem__, slack, cubic=True, kind=lambda name: inverses[name].ndim)
@@ -95,8 +95,7 @@ def _by_bucket(
     for gram, mean, inverse, *weights in zip(grams, olds, whitening, kept, added, strict=True):
         keep, add = (x.astype(gram.dtype)[:, None, None] for x in weights)
         means.append(mean * keep + gram * add)
-        trace = _trace_of_product(means[-1], inverse)[:, None, None]
-        roots.append(_inverse_root(factors.ratio(factors.right(means[-1], inverse), trace)))
+        roots.append(_inverse_root(factors.right(means[-1], inverse), _trace_of_product(means[-1], inverse)))
         sides.append(factors.left(inverse, roots[-1]))  # symmetric
     return *({name: layout.take(x, name) for name in fresh} for x in (means, roots, sides)), after
 
@@ -105,13 +104,19 @@ def _trace_of_product(gram: jax.Array, inverse: jax.Array) -> jax.Array:
     return factors.inner(gram if factors.is_full(inverse) else factors.diagonal(gram), inverse)
 
 
-def _inverse_root(gram: jax.Array) -> jax.Array:
-    """Newton-Schulz turns, from a trace of 1. Two lift a singular value 12 times at most, so noise stays small."""
-    (a, b, c), identity, root = _QUINTIC, jnp.eye(gram.shape[-1], dtype=gram.dtype)[None], None
+def _inverse_root(gram: jax.Array, trace: jax.Array) -> jax.Array:
+    """Newton-Schulz turns. Two lift a singular value 12 times at most, so rounding noise stays small."""
+    over, root = factors.ratio(jnp.ones_like(trace), trace)[:, None, None], None
     for index in range(_TURNS):
-        turn = a * identity + b * gram + c * factors.product(gram, gram)
+        turn = _turn(gram, over)
         root = turn if root is None else factors.product(root, turn)
         if index + 1 < _TURNS:
             gram = factors.product(factors.product(gram, turn), turn)
     assert root is not None
     return root
+
+
+@jax.jit
+def _turn(gram: jax.Array, over: jax.Array) -> jax.Array:
+    (a, b, c), identity = _QUINTIC, jnp.eye(gram.shape[-1], dtype=gram.dtype)
+    return a * identity + (b * gram + c * over * factors.product(gram, gram)) * over

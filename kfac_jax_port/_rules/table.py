@@ -1,7 +1,7 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,7 +13,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Activations, Block, Outputs, lookups
 from kfac_jax_port._curvature.requests import KRONECKER
-from kfac_jax_port._factors.buckets import concatenate, pick
+from kfac_jax_port._factors.buckets import concatenate, gathered, once, pick
 from kfac_jax_port._factors.damping import Factors
 from kfac_jax_port._rows import Pack, take_rows, write_rows
 from kfac_jax_port._rules.base import Context, Direction, Gradients, Leaves, MeasuredRule
@@ -42,20 +42,12 @@ class Row(NamedTuple):
 
 
 class _Tables(NamedTuple):
-    """Numbers that each table has one of."""
+    """Numbers that each table has one of, in the order of the stacks."""
 
-    rows: jax.Array  # this and the next two are as in `TableMoments`
-    total: jax.Array
-    entries: jax.Array
-    width: jax.Array
-    least_trace: jax.Array  # of A
-    absolute: jax.Array  # what absolute damping adds to a count, over `rows`
-    output_mean: jax.Array
-    lookup_square: jax.Array  # the running mean of one lookup's squared `∇ G⁻¹`
-    typical_step: jax.Array
-    share: jax.Array
-    clip: jax.Array
-    fade: jax.Array
+    moments: TableMoments
+    width: np.ndarray
+    least_trace: np.ndarray  # of A
+    part: Callable[[jax.Array], jax.Array]  # the tables' entries of a flat vector
 
 
 class Table(MeasuredRule):
@@ -103,14 +95,12 @@ class Table(MeasuredRule):
         return gradients.packs
 
     def squares(self, gradient: list[Pack]) -> tuple[jax.Array, None]:
-        return self._own(gradient, [pack.tiling.totals(pack.squares) for pack in gradient])[:, None], None
-
-    def _own(self, packs: list[Pack], values: Sequence[jax.Array]) -> jax.Array:
-        """From a number for each table of each pack, this stack's."""
-        places = {name: place for place, name in enumerate(name for pack in packs for name in pack.names)}
-        return pick(concatenate(values), np.array([places[block.name] for block in self.blocks])).astype(
+        places = {block.name: place for place, block in enumerate(self.blocks)}
+        owners = np.concatenate([_owners(pack, places) for pack in gradient])
+        tiles = pick(concatenate([pack.sums for pack in gradient]), np.flatnonzero(owners >= 0))
+        return gathered(tiles, owners[owners >= 0], self.groups).sum(1, keepdims=True).astype(
             self.block.dtype
-        )
+        ), None
 
     def steps(self, matrix: list[tuple[jax.Array, jax.Array]], scales: jax.Array, context: Context) -> Leaves:
         steps: Leaves = {}
@@ -123,97 +113,110 @@ class Table(MeasuredRule):
     def directions(
         cls, stacks: Sequence[Self], matrices: Leaves, states: Leaves, context: Context
     ) -> list[tuple[Direction, Any]]:
-        places = {block.name: (stack, i) for stack in stacks for i, block in enumerate(stack.blocks)}
-        kept = {name: states[stack.name].rows[name] for name, (stack, _) in places.items()}
-        packs, numbers, steps, found = context.gradients.packs, _numbers(stacks, context), {}, []
-        for pack in packs:
+        blocks, first = [block for stack in stacks for block in stack.blocks], stacks[0].offset
+        places, owning = {b.name: i for i, b in enumerate(blocks)}, [s for s in stacks for _ in s.blocks]
+        tables = _Tables(
+            TableMoments._make(
+                [None, *(concatenate([context.statistics[s.name][i] for s in stacks]) for i in (1, 2, 3))]
+            ),
+            np.array([block.shape[2] for block in blocks], np.float32),
+            # A bag's learned weights grow while the table steps, like a layer's learned input.
+            np.array([settings.LEAST_INPUT * (not block.reads_data) for block in blocks], np.float32),
+            lambda flat: jax.lax.slice_in_dim(flat, first, first + len(blocks)),
+        )
+        kept = {
+            block.name: states[stack.name].rows[block.name]
+            for block, stack in zip(blocks, owning, strict=True)
+        }
+        steps, numbers = {}, 0
+        for pack in context.gradients.packs:
+            owners = _owners(pack, places)
 
-            def times_inverse(tiles: jax.Array, owners: np.ndarray, pack: Pack = pack) -> jax.Array:
-                own = [places[pack.names[owner]] for owner in owners]
-                inverses = context.inverses.sides[own[0][0].name].output
-                return factors.right(tiles, pick(inverses, np.array([index for _, index in own])))
+            def times_inverse(tiles: jax.Array, span: slice, owners: np.ndarray = owners) -> jax.Array:
+                stack = owning[owners[span][0]]
+                inverses = context.inverses.sides[stack.name].output
+                return factors.right(tiles, pick(inverses, owners[span] + first - stack.offset))
 
-            order = np.array(
-                [stack.offset - stacks[0].offset + i for stack, i in map(places.__getitem__, pack.names)]
-            )
-            tables = _Tables(*jnp.unstack(pick(numbers, order).astype(pack.squares.dtype), axis=1))
             half = pack.map_tiles(times_inverse)
-            scales, row, tables = _row_scales(pack, half.squares, _read(pack, kept, context), tables, context)
+            scales, row, own = _row_scales(
+                pack, owners, half.squares, _read(pack, kept, context), tables, context
+            )
             kept |= _written(pack, row, kept, context)
-            found.append(
-                (
-                    pack.tiling.totals(half.squares * scales * scales),
-                    tables.typical_step,
-                    tables.lookup_square,
-                )
-            )
-            steps |= zip(
-                pack.names, zip(half.tables(), pack.tiling.split(scales.ravel()), strict=True), strict=True
-            )
+            numbers += jnp.where(np.isin(np.arange(len(blocks)), owners), own, 0)
+            by_row = pack.tiling.split(once(scales.astype(half.squares.dtype)).ravel())
+            steps |= zip(pack.names, zip(half.tables(), by_row, strict=True), strict=True)
 
-        def result(stack: Table) -> tuple[Direction, LookupState]:
-            squares, *means = (stack._own(packs, own) for own in zip(*found, strict=True))
+        def result(stack: Table, numbers: jax.Array) -> tuple[Direction, LookupState]:
+            squares, *means = jnp.unstack(numbers)
             direction = Direction([steps[block.name] for block in stack.blocks], squares, None, *means)
             return direction, LookupState({block.name: kept[block.name] for block in stack.blocks})
 
-        return [*map(result, stacks)]
+        return [*map(result, stacks, jax.lax.split(numbers, [stack.groups for stack in stacks], 1))]
 
 
-def _numbers(stacks: Sequence[Table], context: Context) -> jax.Array:
-    """The `_Tables` of all stacks, a row for each table."""
-    history, inverses, blocks = context.history, context.inverses, [b for s in stacks for b in s.blocks]
-    flat = inverses.shift * inverses.input_mean, inverses.output_mean, history.typical_direction
-    flat += history.typical_step, context.share, context.clips, context.fade
-    moments = (concatenate([context.statistics[stack.name][i] for stack in stacks]) for i in (1, 2, 3))
-    # A bag's learned weights grow while the table steps, like a layer's learned input.
-    constants = np.array(
-        [(b.shape[2], settings.LEAST_INPUT * (not b.reads_data)) for b in blocks], np.float32
-    )
-    return jnp.stack([*moments, *constants.T, *(x[stacks[0].offset :][: len(blocks)] for x in flat)], axis=1)
+def _owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
+    """The place of each tile's table, or -1."""
+    return np.array([places.get(name, -1) for name in pack.names])[pack.tiling.owners]
 
 
 def _row_scales(
-    pack: Pack, squares: jax.Array, old: Row, tables: _Tables, context: Context
-) -> tuple[jax.Array, Row, _Tables]:
-    """What each row of `∇ G⁻¹` is multiplied by; and what the rows and tables keep.
+    pack: Pack, owners: np.ndarray, squares: jax.Array, old: Row, tables: _Tables, context: Context
+) -> tuple[jax.Array, Row, jax.Array]:
+    """What each row of `∇ G⁻¹` is multiplied by, and what it keeps; and the numbers of the tables' `Direction`.
 
     A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
     """
-    normalize, damping, total = context.options.normalize, context.options.damping, pack.tiling.totals
+    normalize, damping, dtype = context.options.normalize, context.options.damping, squares.dtype
+    (_, rows, weight, entries), part, inverses, history = (
+        tables.moments,
+        tables.part,
+        context.inverses,
+        context.history,
+    )
 
-    def spread(values: jax.Array) -> jax.Array:
-        return pick(values, pack.tiling.owners)[:, None]
+    def spread(*by_table: jax.Array) -> Any:
+        return jax.lax.split(pick(jnp.stack(by_table, axis=1).astype(dtype), owners), [1] * len(by_table), 1)
+
+    def totals(*by_slot: jax.Array) -> Any:
+        return jnp.unstack(
+            gathered(jnp.stack([x.sum(1) for x in by_slot], axis=1), owners, len(rows)).sum(1), axis=1
+        )
 
     def kept(**new: jax.Array) -> Row:
         return old._replace(**{name: jnp.where(visited, x, getattr(old, name)) for name, x in new.items()})
 
-    # What one lookup adds to a count: 1, or in a bag the mean squared weight.
-    one = spread(jnp.where(tables.entries > 0, factors.ratio(tables.total, tables.entries), 1))
+    unit = jnp.where(
+        entries > 0, factors.ratio(weight, entries), 1
+    )  # a lookup's count: 1, or in a bag its weight²
+    prior = damping * (settings.PRIOR_LOOKUPS if normalize else settings.TEXTBOOK_LOOKUPS) * unit
+    trace = jnp.maximum(jnp.where(weight > 0, factors.ratio(weight, rows), 1), tables.least_trace)  # of A
+    gain = trace / tables.width if normalize else jnp.where(rows > 0, rows, 1) / part(inverses.output_mean)
+    one, added, gain, clip = spread(
+        unit, prior + part(inverses.shift * inverses.input_mean) * rows, gain, part(context.clips)
+    )
+
     visited = context.finite & (pack.squares > 0)  # a row with no gradient is padding
     lookups = _lookups(pack, context)
     if normalize:  # a penalty, or an earlier microbatch, gives a gradient without a lookup
         lookups = jnp.where(lookups > 0, lookups, one)
     lookups = jnp.where(visited, lookups, 0)
-    now, loss = ((context.steps + 1) % CLOCK).astype(squares.dtype), math.log(settings.COUNT_DECAY)
-    total_count = (
-        old.count * jnp.exp(loss * jnp.where(now < old.steps, now - old.steps + CLOCK, now - old.steps))
-        + lookups
-    )
-    average = total_count * (math.expm1(loss) / jnp.expm1(loss * (context.steps + 1).astype(now.dtype)))
+    now, loss = jax.lax.rem(context.steps + 1, np.int32(CLOCK)).astype(dtype), math.log(settings.COUNT_DECAY)
+    total = old.count * jnp.exp(loss * (now - old.steps + jnp.where(now < old.steps, CLOCK, 0))) + lookups
+    average = total * (math.expm1(loss) / jnp.expm1(loss * (context.steps + 1).astype(dtype)))
     recent = jnp.maximum(average, lookups)
-    prior = (damping * (settings.PRIOR_LOOKUPS if normalize else settings.TEXTBOOK_LOOKUPS)).astype(now.dtype)
-    count = jnp.where(damping > 0, recent, average) + prior * one + spread(tables.absolute * tables.rows)
+    count = jnp.where(damping > 0, recent, average) + added
     count = jnp.where(count > 0, count, one)
     if not normalize:
-        scales = spread(jnp.where(tables.rows > 0, tables.rows, 1) / tables.output_mean) / count
-        return scales, kept(count=total_count, steps=now), tables
+        (length,) = totals(squares * (gain / count) ** 2)
+        return gain / count, kept(count=total, steps=now), jnp.stack([length, 0 * length, 0 * length])
 
-    squares = jnp.where(visited, squares * spread(tables.clip**2), 0)
+    squares = jnp.where(visited, squares * clip**2, 0)
     # Many lookups that agree add up to more than their noise, so rows with few say most about a single one.
     each = visited / jnp.maximum(lookups / one, 1)
-    fresh, last = factors.ratio(total(squares * each * each), total(each)), tables.lookup_square
-    lookup_square = factors.blend(last, fresh, jnp.where(last > 0, tables.share, 1), fresh > 0)
-    squares = factors.ratio(squares, spread(lookup_square))
+    sums, weights, held = totals(squares * each * each, each, visited.astype(dtype))
+    fresh, last, share = factors.ratio(sums, weights), part(history.typical_direction), part(context.share)
+    lookup_square = factors.blend(last, fresh, jnp.where(last > 0, share, 1), fresh > 0)
+    squares = factors.ratio(squares, *spread(lookup_square))
 
     # A row's size ages by its visits. By steps, a rare row would forget its last click before the next.
     size, visits = jnp.where(old.visits > 0, old.size, 1), old.visits + 1
@@ -221,18 +224,20 @@ def _row_scales(
     size += (own - size) / jnp.minimum(visits + settings.PRIOR_VISITS, settings.MEMORY)
 
     weights = jnp.where(visited, factors.ratio(one, size * count), 0)
-    trace = jnp.where(tables.total > 0, factors.ratio(tables.total, tables.rows), 1)  # of A
-    changes = squares * weights * spread(jnp.maximum(trace, tables.least_trace) / tables.width)
-    rms = factors.root(factors.ratio(total(changes), total(visited.astype(changes.dtype))))
-    typical = factors.running_rms(tables.typical_step, rms, tables.share)
+    changes = squares * weights * gain
+    typical = factors.running_rms(
+        part(history.typical_step), factors.root(factors.ratio(*totals(changes), held)), share
+    )
+    usual, times = spread(
+        typical**2, part(context.fade * context.clips) * factors.inverse_root(lookup_square)
+    )
     # A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam.
-    reach = jnp.clip(factors.inverse_root(factors.ratio(average, recent)), 1, settings.MOST_REACH)
+    reach = jnp.clip(factors.ratio(recent, average), 1, settings.MOST_REACH**2)
     # Where one lookup in a thousand is a click, its row rightly steps 30 times as far as the others.
-    scales = factors.inverse_root(jnp.maximum(spread(typical**2), changes / settings.CLIP**2))
-    scales *= factors.root(weights) * reach
-    scales *= spread(tables.fade * tables.clip * factors.inverse_root(lookup_square))
-    row = kept(count=total_count, visits=visits, size=size, steps=now)
-    return scales, row, tables._replace(lookup_square=lookup_square, typical_step=typical)
+    scales = factors.ratio(weights * reach, jnp.maximum(usual, changes / settings.CLIP**2))
+    length = totals(squares * scales)[0] * part(context.fade) ** 2
+    row = kept(count=total, visits=visits, size=size, steps=now)
+    return factors.root(scales) * times, row, jnp.stack([length, typical, lookup_square])
 
 
 def _lookups(pack: Pack, context: Context) -> jax.Array:

@@ -46,7 +46,8 @@ class Vector(MeasuredRule):
         return jnp.ones((len(statistics.output), 1), self.block.dtype), statistics.output
 
     def declare(self, statistics: LayerMoments) -> Factors:
-        return Factors(None, statistics.output, settings.OUTPUT_DAMPING, *statistics.features)
+        squares, rows, outputs, deviations = statistics
+        return Factors(None, outputs, settings.OUTPUT_DAMPING, squares, deviations, rows)
 
     def scale(self, block: Block, normalize: bool) -> float:
         return settings.VECTOR_SCALE if normalize else 1.0
