@@ -11,7 +11,6 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
-from kfac_jax_port._factors.buckets import once
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
@@ -30,6 +29,7 @@ class Descent:
     weight_decay: Any = None  # None for none, so that tables need not be read
     table_scale: Any = 1.0
     decay_idle_rows: bool = dataclasses.field(default=False, metadata={"static": True})
+    decaying: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
     def init(self, stacking: Stacking, params: PyTree) -> dict[str, Any]:
         """Its fields of the state."""
@@ -67,27 +67,22 @@ class Descent:
         stacking: Stacking,
         found: Mapping[str, Direction],
         scales: jax.Array,
-        decaying: frozenset[str],
         state: KfacState,
         context: Context,
     ) -> tuple[Leaves, jax.Array, KfacState]:
-        """The updates, each in its gradient's form; and each block's rate, in the order of their names."""
-        normalize, rate = context.options.normalize, self.learning_rate
+        """The updates, each in its gradient's form; and `KfacState.step_sizes`."""
+        normalize, rate, decaying = context.options.normalize, self.learning_rate, self.decaying
         is_table = stacking.constant(lambda stack, block: stack.takes_table_scale and block.is_lookup, bool)
         rates = stacking.constant(lambda stack, block: stack.scale(block, normalize))
         rates = -rate * jnp.where(is_table, self.table_scale * rates, rates)
+        lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
+        sizes = factors.root(stacking.by_block((lengths * rates) ** 2))
 
         last, matrices = self.moving(stacking, "after", normalize), {n: own.step for n, own in found.items()}
-        matrices |= {n: matrices[n] * factors.per_group(s.part(scales), matrices[n]) for n, s in last.items()}
+        matrices |= {name: stack.times(matrices[name], scales) for name, stack in last.items()}
         matrices, velocity = with_momentum(last, matrices, state.velocity, self.momentum, context)
-        scales = once(
-            rates * jnp.where(stacking.constant(lambda stack, _: stack.name in last, bool), 1, scales)
-        )
-        steps = {
-            n: x
-            for s in stacking.stacks
-            for n, x in s.steps(matrices[s.name], s.part(scales), context).items()
-        }
+        scales = rates * jnp.where(stacking.where(lambda stack: stack.name in last), 1, scales)
+        steps = {n: x for s in stacking.stacks for n, x in s.steps(matrices[s.name], scales, context).items()}
 
         updates, sweeps = {}, dict(state.sweeps)
         for block in stacking.plan.blocks:
@@ -99,8 +94,7 @@ class Descent:
             updates[name], sweeps[name] = with_idle_rows(
                 updates[name], context.params[name], sweeps[name], rate * self.weight_decay, context.finite
             )
-        by_block = stacking.by_block(abs(rates) / stacking.constant(lambda _, block: block.shape[0]))
-        return updates, by_block, state._replace(velocity=velocity, sweeps=sweeps)
+        return updates, sizes, state._replace(velocity=velocity, sweeps=sweeps)
 
     def _decaying(self, stacking: Stacking, block: Block, name: str, context: Context) -> jax.Array:
         """Of a parameter with no sweep: all of it, or without `decay_idle_rows` a table's rows in the batch."""

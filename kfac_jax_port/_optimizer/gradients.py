@@ -10,7 +10,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._factors.buckets import Buckets
 from kfac_jax_port._factors.damping import Inverses
 from kfac_jax_port._rows import is_row_sparse, merged, pack_dense, pack_sparse, with_rows
-from kfac_jax_port._rules.base import MeasuredRule, Rule
+from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.context import Gradients
 from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves
@@ -26,11 +26,9 @@ class Norms(NamedTuple):
     def whitened(self, stacking: Stacking, inverses: Inverses) -> jax.Array:
         """Where a feature counts for more if the factor has seen little of it."""
         sums = [jnp.sum(x * weights, 1) for x, weights in zip(self.squares, inverses.whitening, strict=True)]
-        has_input = stacking.constant(lambda s, _: isinstance(s, MeasuredRule) and s.has_input, bool)
-        mean = jnp.where(has_input, inverses.input_mean, inverses.feature_mean)
+        mean = jnp.where(stacking.has_input, inverses.input_mean, inverses.feature_mean)
         norms = self.unit * factors.root(stacking.features.by_group(sums, jnp.zeros_like(mean)))
-        has_features = stacking.constant(lambda stack, _: stack.name in stacking.features.places, bool)
-        return jnp.where(has_features, norms * jax.lax.rsqrt(mean), self.plain)
+        return jnp.where(stacking.has_features, norms * jax.lax.rsqrt(mean), self.plain)
 
 
 def gradients_and_norms(stacking: Stacking, grads: Leaves, looked_up: Leaves) -> tuple[Gradients, Norms]:

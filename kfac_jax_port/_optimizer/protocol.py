@@ -1,5 +1,6 @@
 """optax's calling conventions around an update: trees in and out, partitions, and extra arguments."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -86,13 +87,14 @@ def transformation(
         swept = {block.name for block in descent.swept(stacking)}
         check_blocks(_bare(state), stacking, options.normalize, swept, descent.momentum is not None)
         traced, last = hyperparameters.from_array(numbers, options, descent, stacking.dtype)
+        last = dataclasses.replace(last, decaying=decaying)
         if isinstance(state, KfacState):
             evidence = of_batch(stacking, state.steps, traced)
-            return update(stacking, grads, evidence, own, state, traced, last, decaying)
+            return update(stacking, grads, evidence, own, state, traced, last)
         if state.usable is not None:
             return {}, state._replace(tally=with_microbatch(stacking, grads, state, traced))
         evidence, tally = spent(stacking, grads, state.state, state.tally)
-        results, after = update(stacking, grads, evidence, own, state.state, traced, last, decaying)
+        results, after = update(stacking, grads, evidence, own, state.state, traced, last)
         return results, Tallying(after, tally)
 
     @with_default_promotion

@@ -16,7 +16,6 @@ from kfac_jax_port._optimizer.gradients import Norms
 from kfac_jax_port._optimizer.schedule import Due
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._placement import auto_sharded
-from kfac_jax_port._rules.base import MeasuredRule
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves
@@ -75,10 +74,7 @@ def _with_statistics(
     new = stacking.in_buckets(fresh.statistics)
     seen = compare(layout, old, new, stacking.groups)
     finite = ~on_any_replica(seen.broken.any(), stacking.plan.program)
-    wanted, count = (
-        finite & stacking.constant(lambda s, _: isinstance(s, MeasuredRule), bool),
-        history.refreshes,
-    )
+    wanted, count = finite & stacking.is_measured, history.refreshes
     if options.normalize:
         wanted &= seen.used  # a group that the batch did not use keeps its average
         # An outlier would rule the average for a thousand steps, so a much smaller factor starts it again.

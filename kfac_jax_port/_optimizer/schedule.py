@@ -9,7 +9,6 @@ from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.gradients import Norms
 from kfac_jax_port._optimizer.state import KfacState
 from kfac_jax_port._placement import auto_sharded
-from kfac_jax_port._rules.base import MeasuredRule
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
 
@@ -31,7 +30,7 @@ def what_is_due(
         lambda norms, x: norms.whitened(stacking, x), norms, state.inverses._replace(sides={})
     )
     stale = state.history.is_stale(whitened, _longest_gap(state.steps, options.update_every))
-    stale &= _may_be_stale(stacking, options) & can_measure
+    stale &= stacking.is_measured & options.normalize & can_measure
     flags = on_any_replica(jnp.stack([stale, ~jnp.isfinite(norms.plain)]), stacking.plan.program)
     (any_stale, broken), statistics = flags.any(1), _on_schedule(state.steps, options.update_every)
     inverses = _on_schedule(state.steps, options.invert_every)
@@ -45,11 +44,7 @@ def may_be_due(stacking: Stacking, state: KfacState, norms: Norms, options: Opti
     """
     overdue = state.history.is_overdue(jnp.zeros(()), _longest_gap(state.steps, options.update_every))
     due = what_is_due(stacking, state, norms, options).statistics
-    return due | (overdue & _may_be_stale(stacking, options)).any()
-
-
-def _may_be_stale(stacking: Stacking, options: Options) -> Any:
-    return stacking.constant(lambda stack, _: options.normalize and isinstance(stack, MeasuredRule), bool)
+    return due | (overdue & stacking.is_measured & options.normalize).any()
 
 
 def _on_schedule(steps: jax.Array, every: Any) -> jax.Array:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _WIDEST = 1024  # a wider row's factor is diagonal, and costs little to copy for each tile

@@ -28,7 +28,7 @@ class Direction(NamedTuple):
 
     step: Any  # in the form of `Rule.fold`
     squares: jax.Array  # its squared norm
-    change: jax.Array | None = None  # its mean squared effect on the layer's output; None if it has its size
+    change: jax.Array | None = None  # its mean squared effect on the layer's output; None keeps its size
     typical_step: jax.Array | None = None  # this and the next go into the `BlockHistory`
     typical_direction: jax.Array | None = None
 
@@ -104,8 +104,8 @@ class Rule(abc.ABC):
         return {self.name: matrix[0]}
 
     def steps(self, matrix: Any, scales: jax.Array, context: Context) -> Leaves:
-        """By parameter, in the form of `Gradients.compact`: each group's direction times its scale."""
-        return self.unfold(matrix * factors.per_group(scales, matrix), context.starts)
+        """By parameter, in the form of `Gradients.compact`: each group's direction times its flat scale."""
+        return self.unfold(self.times(matrix, scales), context.starts)
 
     def squares(self, gradient: Any) -> tuple[jax.Array, Any]:
         """The folded gradient's, as `(groups, features)` or `(groups, 1)`; and their unit, or None for 1."""
@@ -121,6 +121,9 @@ class Rule(abc.ABC):
     def part(self, flat: jax.Array) -> jax.Array:
         """Its own entries of a vector of all groups."""
         return jax.lax.slice_in_dim(flat, self.offset, self.offset + self.groups).astype(self.block.dtype)
+
+    def times(self, matrix: jax.Array, flat: jax.Array) -> jax.Array:
+        return matrix * factors.per_group(self.part(flat), matrix)
 
     def zeros(self, shape: tuple[int, ...] = ()) -> Any:
         """Of `shape` for each group. They are NumPy's, and take no memory."""

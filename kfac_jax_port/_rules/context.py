@@ -84,6 +84,7 @@ class Context(NamedTuple):
     inverses: Inverses
     history: BlockHistory  # before this step
     share: jax.Array  # of this step in a running mean
+    memory: jax.Array  # in steps, of the momentum that comes first
     moved: jax.Array  # whether the step is taken, and the group has a gradient
     clips: jax.Array  # what clipping multiplies the gradient by
     fade: jax.Array  # 1, falling to 0 for a gradient that is only rounding error

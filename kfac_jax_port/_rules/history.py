@@ -50,13 +50,12 @@ class BlockHistory(NamedTuple):
     def clipped(self, norm: jax.Array) -> jax.Array:
         return jnp.where(self.typical_norm > 0, jnp.minimum(norm, settings.CLIP * self.typical_norm), norm)
 
-    def after(self, norm: jax.Array, refreshed: jax.Array, **means: jax.Array) -> "BlockHistory":
-        """With a step and its new running `means` in. One without a gradient says nothing of those."""
-        moved = norm > 0
-        means["typical_norm"] = factors.running_rms(self.typical_norm, self.clipped(norm), self.share)
+    def after(self, norm: jax.Array, refreshed: jax.Array, share: jax.Array) -> "BlockHistory":
+        """With a gradient in. A step without one says nothing of the typical one."""
+        moved, typical = norm > 0, factors.running_rms(self.typical_norm, self.clipped(norm), share)
         return self._replace(
             age=jnp.where(refreshed & moved, 0, self.age) + moved,
             moves=self.moves + moved,
+            typical_norm=jnp.where(moved, typical, self.typical_norm),
             refresh_norm=jnp.where(refreshed & moved, norm, self.refresh_norm),
-            **{name: jnp.where(moved, new, getattr(self, name)) for name, new in means.items()},
         )

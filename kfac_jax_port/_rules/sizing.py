@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +10,48 @@ import numpy as np
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
+from kfac_jax_port._factors.buckets import once
 from kfac_jax_port._factors.damping import Inverses
 from kfac_jax_port._rules.base import Context, Direction, MeasuredRule
+from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
 
 _NOISE = 8  # machine epsilons, relative to the largest gradient that the factors allow
 
 
-def scales(
-    stacking: Stacking, found: Mapping[str, Direction], memory: Any, context: Context
-) -> tuple[jax.Array, jax.Array]:
-    """What each direction is multiplied by, and the next `BlockHistory.typical_step`.
+def sized(
+    stacking: Stacking, found: Mapping[str, Direction], history: BlockHistory, context: Context
+) -> tuple[jax.Array, BlockHistory]:
+    """What each direction is multiplied by, and the history with this step in.
 
     Dividing each step by its own size would settle the run near a median of the gradients, not their mean.
     """
-    inverses, history = context.inverses, context.history
-    wanted = stacking.constant(lambda stack, _: found[stack.name].change is not None, bool)
+    inverses, wanted = context.inverses, stacking.where(lambda stack: found[stack.name].change is not None)
     if not context.options.normalize:  # the factors were standardized
-        true = context.unit / inverses.input_mean / inverses.output_mean
-        return jnp.where(wanted, true, 1), history.typical_step
-    change = stacking.flat({name: own.change for name, own in found.items()})
-    size = context.unit * factors.root(change) * jax.lax.rsqrt(inverses.feature_mean)
-    size *= jnp.sqrt(1 + memory)  # as momentum grows, it averages more of the noise away
+        return jnp.where(
+            wanted, context.unit / inverses.input_mean / inverses.output_mean, context.unit
+        ), history
+    change, step, direction = (stacking.flat({n: x[i] for n, x in found.items()}) for i in (2, 3, 4))
+    # As momentum grows, it averages more of the noise away.
+    size = context.unit * factors.root(change * (1 + context.memory)) * jax.lax.rsqrt(inverses.feature_mean)
     typical = factors.running_rms(history.typical_step, size, context.share)
     ratio = jnp.minimum(factors.ratio(size, typical), settings.LONGEST_STEP)
     # A learned input grows while the layer steps, so a step that suits it now would soon be far too long.
-    least = stacking.constant(
-        lambda s, b: (
-            settings.LEAST_INPUT / b.shape[1] * (s.name in stacking.features.places and not b.reads_data)
-        )
+    least = stacking.constant(lambda _, block: settings.LEAST_INPUT / block.shape[1] * (not block.reads_data))
+    mean = jnp.maximum(inverses.feature_mean, least * stacking.has_features)
+    scales = ratio * factors.inverse_root(change) * jax.lax.rsqrt(mean) * context.fade
+    return once(jnp.where(wanted, scales, context.unit)), history._replace(
+        typical_step=jnp.where(context.moved, jnp.where(wanted, typical, step), history.typical_step),
+        typical_direction=jnp.where(context.moved, direction, history.typical_direction),
     )
-    scale = ratio * factors.inverse_root(change) * jax.lax.rsqrt(jnp.maximum(inverses.feature_mean, least))
-    given = stacking.flat({name: own.typical_step for name, own in found.items()})
-    return jnp.where(wanted, scale * context.fade, 1), jnp.where(wanted, typical, given)
 
 
 def fade(
     stacking: Stacking, norms: jax.Array, whitened: jax.Array, inverses: Inverses, noise: jax.Array
 ) -> jax.Array:
     """`Context.fade`. A block's factors bound its gradient, and so that gradient's rounding error."""
-    has_input = stacking.constant(lambda s, _: isinstance(s, MeasuredRule) and s.has_input, bool)
     roots = stacking.constant(lambda _, block: math.sqrt(math.prod(block.shape[1:])))
-    size = jnp.where(has_input, whitened, norms * jax.lax.rsqrt(inverses.input_mean))
+    size = jnp.where(stacking.has_input, whitened, norms * jax.lax.rsqrt(inverses.input_mean))
     size, bound = size * jax.lax.rsqrt(inverses.output_mean), factors.root(noise).astype(roots.dtype) * roots
     # Without factors, the largest gradient of the same loss does. Another head's leaves no error in this one's.
     unmeasured = [

@@ -48,7 +48,7 @@ class Squared(Rule):
         return Direction(step, factors.inner(step, step), change), FallbackState({self.name: squares})
 
     def steps(self, matrix: jax.Array, scales: jax.Array, context: Context) -> Leaves:
-        return {self.name: context.gradients.compacted(self.name, matrix[0] * scales[0])}
+        return {self.name: context.gradients.compacted(self.name, self.times(matrix, scales)[0])}
 
     def from_gradient(self, gradient: Callable[[], Leaves]) -> OutputMoment:
         return OutputMoment(self.block.fold(gradient())[0] ** 2)

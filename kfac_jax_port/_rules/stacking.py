@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port._curvature import Block
@@ -77,6 +78,22 @@ class Stacking:
         values = [value(s, block) for s in self.stacks for block in s.blocks for _ in range(block.shape[0])]
         return np.array(values, dtype or self.dtype)
 
+    def where(self, holds: Callable[[Any], Any]) -> np.ndarray:
+        """Flat, whether it holds of each stack."""
+        return np.repeat(np.array([*map(holds, self.stacks)], bool), [stack.groups for stack in self.stacks])
+
+    @property
+    def is_measured(self) -> np.ndarray:
+        return self.where(lambda stack: isinstance(stack, MeasuredRule))
+
+    @property
+    def has_input(self) -> np.ndarray:
+        return self.where(lambda stack: isinstance(stack, MeasuredRule) and stack.has_input)
+
+    @property
+    def has_features(self) -> np.ndarray:
+        return self.where(lambda stack: stack.name in self.features.places)
+
     def flat(self, by_stack: Mapping[str, Any], default: Any = 0) -> jax.Array:
         """With `default` for the stacks that have nothing, or None."""
         parts = [
@@ -85,13 +102,13 @@ class Stacking:
             else x.astype(self.dtype)
             for s in self.stacks
         ]
-        return concatenate(parts)
+        return concatenate(parts or [jnp.zeros(0, self.dtype)])
 
     def by_block(self, flat: jax.Array) -> jax.Array:
         """Each block's sum, in the order of the blocks' names."""
         places = {name: place for place, name in enumerate(sorted(rule.name for rule in self.rules))}
         owners = self.constant(lambda _, block: places[block.name], np.int32)
-        if len(owners) == len(places):  # a gather needs no kernel of its own
+        if len(owners) == len(places) > 0:  # a gather needs no kernel of its own
             return pick(flat, np.argsort(owners))
         return jax.ops.segment_sum(flat, owners, len(places))
 

@@ -104,7 +104,9 @@ class Table(MeasuredRule):
 
     def steps(self, matrix: list[tuple[jax.Array, jax.Array]], scales: jax.Array, context: Context) -> Leaves:
         steps: Leaves = {}
-        for block, (rows, by_row), scale in zip(self.blocks, matrix, jnp.unstack(scales), strict=True):
+        for block, (rows, by_row), scale in zip(
+            self.blocks, matrix, jnp.unstack(self.part(scales)), strict=True
+        ):
             step, merged = rows * (by_row * scale)[:, None], context.gradients.merged.get(block.name)
             steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
         return steps
