@@ -1,5 +1,8 @@
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 
 # Before JAX starts: four CPU devices to shard over, and compilation that favours its own speed.
 _flags = (
@@ -11,6 +14,13 @@ os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")  # they slow every lowering
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Each program compiles once in a run, whichever test, worker or subprocess builds it. So cases that differ
+# only in a step's arguments are cheap, and those that differ in its options, shapes or constants are not.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="kfac_jax_port_tests_")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
@@ -33,11 +43,14 @@ def x64():
         yield
 
 
-@pytest.fixture(scope="module", params=["float32", "as a TPU"])
+@pytest.fixture(scope="module")
 def precision(request):
-    """A CPU ignores the precision, so this rounds the operands of each product that asks for no more."""
-    if request.param == "float32":
-        yield request.param
+    """A CPU ignores the precision, so this rounds the operands of each product that asks for no more.
+
+    That is the harder case. A test that also needs the other asks for "float32", as an indirect parameter.
+    """
+    if getattr(request, "param", None) == "float32":
+        yield "float32"
         return
     bind = jax.lax.dot_general_p.bind
 
@@ -49,7 +62,7 @@ def precision(request):
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision("bfloat16"):
         patch.setattr(jax.lax.dot_general_p, "bind", rounded)
-        yield request.param
+        yield "as a TPU"
     jax.clear_caches()
 
 

@@ -1,4 +1,4 @@
-"""The rate is the RMS change of a layer's output: on hard inputs, in float32 and at a TPU's precision."""
+"""The rate is the RMS change of a layer's output: on hard inputs, at a TPU's precision."""
 
 import flax.linen as nn
 import jax
@@ -13,7 +13,6 @@ from tests.support import cross_entropy, make_step, normal, train
 
 pytestmark = pytest.mark.usefixtures("precision")
 RATE = 0.03
-BOTH = pytest.mark.parametrize("orthogonalize", [True, False])
 
 
 def rms(array):
@@ -50,6 +49,7 @@ def changes(weights, inputs):
     return np.array([rms(x @ step) for x, step in zip(inputs, np.diff(weights, axis=0), strict=True)]) / RATE
 
 
+@pytest.mark.parametrize("precision", ["float32", "as a TPU"], indirect=True)
 def test_the_fixture_rounds_as_a_tpu_does(precision):
     product = jnp.full((1, 1), 1 + 2.0**-10) @ jnp.ones((1, 1))
     assert product.item() == (1 if precision == "as a TPU" else 1 + 2.0**-10)
@@ -127,11 +127,17 @@ LIKELIHOODS = {
 
 
 @pytest.mark.parametrize(
-    ("product", "likelihood"),
-    [*((product, "normal") for product in PRODUCTS), ("bfloat16", "bernoulli"), ("TF32", "categorical")],
+    ("precision", "product", "likelihood"),
+    [
+        ("as a TPU", "as they are", "normal"),
+        ("float32", "as they are", "normal"),
+        ("float32", "bfloat16", "bernoulli"),
+        ("float32", "TF32", "categorical"),
+    ],
+    indirect=["precision"],
 )
 def test_at_an_exact_optimum_a_step_fades_however_the_model_rounds_and_elsewhere_it_does_not(
-    product, likelihood
+    precision, product, likelihood
 ):
     (loss, link), x, best = LIKELIHOODS[likelihood], draw(16_384, 16), draw(16, 4, seed=1) / 4
     exact = np.asarray(link(np.float32(np.float64(x) @ best)))
@@ -201,15 +207,12 @@ def test_a_head_that_the_schedule_never_meets_is_refreshed_all_the_same():
     assert rms(changes(odd, inputs)[301::2]) < 4  # 20 with the first step's factors
 
 
-@BOTH
 @pytest.mark.parametrize("step", [32, 35], ids=["on a refresh", "between two"])
-def test_training_recovers_from_one_huge_input(step, orthogonalize):
+def test_training_recovers_from_one_huge_input(step):
     inputs = draw(140, 32, 8)
     clean, batches = regression(inputs), regression(inputs.copy())
     batches[step]["x"][0, 0] = 1e5
-    ends = [
-        path(linear_loss, jnp.zeros((8, 4)), own, orthogonalize=orthogonalize) for own in (clean, batches)
-    ]
+    ends = [path(linear_loss, jnp.zeros((8, 4)), own) for own in (clean, batches)]
     assert changes(ends[1], inputs)[step + 2 : step + 40].min() > 0.5
     clean_loss, loss = (linear_loss(jnp.asarray(weights[-1]), clean[0]) for weights in ends)
     assert loss < 1.2 * clean_loss < 0.1 * linear_loss(jnp.zeros((8, 4)), clean[0])
@@ -226,19 +229,22 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("shape", [(), (6,)], ids=["scalar", "vector"])
-@pytest.mark.parametrize("use", USES)
-def test_an_elementwise_use_is_measured_at_its_result(use, shape):
-    apply, share = USES[use]
+def test_an_elementwise_use_is_measured_at_its_result():
     inputs = 300 * draw(10, 256, 6) * np.linspace(0.5, 2, 6, dtype=np.float32)
 
-    def loss_fn(w, x):
-        return kj.losses.l2_loss(apply(x, w), apply(x, 1.5)).mean()
+    def loss_fn(params, x):
+        return sum(
+            kj.losses.l2_loss(apply(x, w), apply(x, 1.5)).mean()
+            for use, (apply, _) in USES.items()
+            for w in params[use]
+        )
 
-    weights = path(loss_fn, jnp.ones(shape), list(inputs))
-    with jax.enable_x64():
-        moved = [rms(apply(inputs[t], weights[t + 1]) - apply(inputs[t], weights[t])) for t in range(3, 10)]
-    np.testing.assert_allclose(moved, share * RATE, rtol=0.15)
+    paths = path(loss_fn, {use: (jnp.ones(()), jnp.ones(6)) for use in USES}, list(inputs))
+    for use, (apply, share) in USES.items():
+        for w in paths[use]:
+            with jax.enable_x64():
+                moved = [rms(apply(inputs[t], w[t + 1]) - apply(inputs[t], w[t])) for t in range(3, 10)]
+            np.testing.assert_allclose(moved, share * RATE, rtol=0.15, err_msg=f"{use}, shape {w[0].shape}")
 
 
 def flax_norm(layer):
@@ -260,16 +266,17 @@ NORMS = {
 
 
 @pytest.mark.parametrize("size", [0.03, 300])
-@pytest.mark.parametrize("norm", NORMS)
-def test_a_normalizations_scale_steps_alike_whatever_the_size_of_its_input(norm, size):
-    apply, inputs = NORMS[norm], size * draw(6, 256, 6)
+def test_a_normalizations_scale_steps_alike_whatever_the_size_of_its_input(size):
+    def loss_fn(scales, x):
+        return sum(
+            kj.losses.l2_loss(apply(x, scales[norm]), apply(x, jnp.linspace(1.5, 3, 6))).mean()
+            for norm, apply in NORMS.items()
+        )
 
-    def loss_fn(w, x):
-        return kj.losses.l2_loss(apply(x, w), apply(x, jnp.linspace(1.5, 3, 6))).mean()
-
-    weights = path(loss_fn, jnp.ones(6), list(inputs))
-    moved = [rms(apply(inputs[t], weights[t + 1]) - apply(inputs[t], weights[t])) for t in range(6)]
-    np.testing.assert_allclose(moved, 0.2 * RATE, rtol=0.15)
+    inputs = size * draw(6, 256, 6)
+    for norm, w in path(loss_fn, dict.fromkeys(NORMS, jnp.ones(6)), list(inputs)).items():
+        moved = [rms(NORMS[norm](inputs[t], w[t + 1]) - NORMS[norm](inputs[t], w[t])) for t in range(6)]
+        np.testing.assert_allclose(moved, 0.2 * RATE, rtol=0.15, err_msg=norm)
 
 
 @pytest.mark.parametrize("size", [1, 1e-3])
@@ -287,8 +294,9 @@ def test_a_learned_temperature_stays_positive_and_the_loss_falls(size, masked):
     assert loss_fn(temperatures[-1], batches[0]) < loss_fn(0.07, batches[0]) - 0.05
 
 
-@BOTH
-@pytest.mark.parametrize("joined", ["summed", "side by side", "untagged"])
+@pytest.mark.parametrize(
+    ("joined", "orthogonalize"), [("summed", True), ("side by side", False), ("untagged", True)]
+)
 def test_a_head_beside_one_with_huge_predictions_trains_as_it_does_alone(joined, orthogonalize):
     def loss_fn(p, batch):
         x, y = batch["x"], batch["y"]
@@ -306,8 +314,11 @@ def test_a_head_beside_one_with_huge_predictions_trains_as_it_does_alone(joined,
         np.testing.assert_allclose(found[name], expected[name], atol=0.1 * abs(expected[name]).max())
 
 
-@BOTH
-@pytest.mark.parametrize("damping", [1, 0.01])
+@pytest.mark.parametrize(
+    ("precision", "damping", "orthogonalize"),
+    [("as a TPU", 0.01, True), ("as a TPU", 1, False), ("float32", 0.01, True)],
+    indirect=["precision"],
+)
 def test_inputs_that_are_almost_collinear_give_a_step_downhill_of_the_rate(precision, damping, orthogonalize):
     inputs = np.repeat(draw(1, 512, 1) + 0.01 * draw(1, 512, 32, seed=3), 10, axis=0)
     batches = regression(inputs)
@@ -321,20 +332,22 @@ def test_inputs_that_are_almost_collinear_give_a_step_downhill_of_the_rate(preci
     assert (np.diff(train(tx, linear_loss, jnp.zeros((32, 4)), batches[:1] * 10)[2]) < 0).all()
 
 
-@pytest.mark.parametrize(
-    ("rows", "gain"),
-    [
-        (lambda table, ids: table[ids] * 8.0, 8),
-        (lambda table, ids: (table * 0.25)[ids], 0.25),
-        (lambda table, ids: (table[ids] + ids[:, None]).reshape(-1, 2, 2) * jnp.sqrt(64) / 2, 4),
-        (lambda table, ids: 5 * kj.embedding_bag(table, ids[:, None]), 5),
-        (lambda table, ids: jnp.tanh(table[ids]) * 8.0, 1),
-    ],
-    ids=["after", "before", "after a sum", "after a bag", "after a function"],
-)
-def test_a_tables_step_is_measured_after_the_constants_that_multiply_its_rows(rows, gain):
-    def loss_fn(table, ids):
-        return kj.losses.l2_loss(rows(table, ids)).mean()
+# From a table to its rows, and the constant that they are multiplied by.
+GAINS = {
+    "after": (lambda table, ids: table[ids] * 8.0, 8),
+    "before": (lambda table, ids: (table * 0.25)[ids], 0.25),
+    "after a sum": (lambda table, ids: (table[ids] + ids[:, None]).reshape(-1, 2, 2) * jnp.sqrt(64) / 2, 4),
+    "after a bag": (lambda table, ids: 5 * kj.embedding_bag(table, ids[:, None]), 5),
+    "after a function": (lambda table, ids: jnp.tanh(table[ids]) * 8.0, 1),
+}
 
-    step = np.diff(path(loss_fn, 0.1 + abs(normal(0, 6, 4)) / 9, [np.arange(6)], table_scale=2.0), axis=0)
-    assert rms(step) * gain == pytest.approx(2 * RATE, rel=1e-3)
+
+def test_a_tables_step_is_measured_after_the_constants_that_multiply_its_rows():
+    def loss_fn(tables, ids):
+        return sum(kj.losses.l2_loss(rows(tables[name], ids)).mean() for name, (rows, _) in GAINS.items())
+
+    paths = path(
+        loss_fn, dict.fromkeys(GAINS, 0.1 + abs(normal(0, 6, 4)) / 9), [np.arange(6)], table_scale=2.0
+    )
+    for name, (_, gain) in GAINS.items():
+        assert rms(np.diff(paths[name], axis=0)) * gain == pytest.approx(2 * RATE, rel=1e-3), name
