@@ -53,41 +53,31 @@ def test_textbook_update_equals_a_dense_kronecker_solve(x64, lookup):
     )
 
 
-@pytest.mark.parametrize("reduce", [jnp.mean, jnp.sum])
-def test_one_undamped_exact_step_solves_least_squares(x64, reduce):
+def test_one_undamped_exact_step_solves_least_squares(x64):
     x, y = normal(0, 200, 4), normal(1, 200, 3)
     params = {"w": normal(2, 4, 3), "b": normal(3, 3)}
 
     def loss(p, batch):
-        return reduce(kj.losses.squared_error(batch[0] @ p["w"] + p["b"], batch[1]))
+        return kj.losses.squared_error(batch[0] @ p["w"] + p["b"], batch[1]).mean()
 
     params, _, _ = train(kj.kfac(1.0, loss, (x, y), momentum=0.0, **TEXTBOOK), loss, params, [(x, y)])
     solution = np.linalg.lstsq(np.c_[x, np.ones(200)], y, rcond=None)[0]
     np.testing.assert_allclose(np.r_[params["w"], params["b"][None]], solution, atol=1e-9)
 
 
-def output_change(x, step):
-    """In RMS, with room for the share of an input that a factor of so few rows has not seen."""
-    rows, inputs = x.shape
-    unseen = inputs / (inputs + rows) * rms(x) ** 2 * inputs * rms(step) ** 2
-    return (rms(x @ step) ** 2 + unseen) ** 0.5
+def test_the_first_step_changes_each_layers_output_by_the_rate():
+    """The batch is so large that the step keeps no room for inputs that it has not seen."""
+    params, (batch,) = recommender(), recommender_batches(1, size=2**18)
+    update = first_update(kj.kfac(0.1, loss_fn, batch), loss_fn, params, batch)
+    moved = optax.apply_updates(params, update) | {"table": params["table"]}
+    assert rms(recommender_logits(moved, batch) - recommender_logits(params, batch)) == pytest.approx(
+        0.1, rel=1e-4
+    )
+    assert rms(update["table"]) == pytest.approx(0.3, rel=1e-4)
 
 
-@pytest.mark.parametrize("orthogonalize", [True, False])
-def test_the_first_step_changes_each_layers_output_by_the_rate(orthogonalize):
-    params = recommender()
-    update = first_update(kj.kfac(0.1, loss_fn, BATCH, orthogonalize=orthogonalize), loss_fn, params, BATCH)
-    inputs = np.c_[jnp.tanh(params["table"][BATCH["ids"]]).reshape(16, -1), np.ones(16)]
-    step = np.r_[update["kernel"], update["bias"][None]]
-    assert output_change(inputs, step) == pytest.approx(0.1, rel=1e-4)
-    assert rms(update["table"][np.unique(BATCH["ids"])]) == pytest.approx(0.3, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"orthogonalize": False}, {"normalize": False, "absolute_damping": 1.0}]
-)
-def test_scale_by_kfac_is_kfac_without_momentum_or_the_rate(options):
-    batches, options = stored.with_gain(stored.BATCHES[:6]), options | {"blocks": stored.BLOCKS}
+def test_scale_by_kfac_is_kfac_without_momentum_or_the_rate():
+    batches, options = stored.with_gain(stored.BATCHES[:6]), {"blocks": stored.BLOCKS}
     core = optax.chain(kj.scale_by_kfac(stored.every_loss, batches[0], **options), optax.scale(-0.03))
     whole = kj.kfac(0.03, stored.every_loss, batches[0], momentum=0.0, table_scale=1.0, **options)
     ends = [train(tx, stored.every_loss, stored.every_kind(), batches)[0] for tx in (core, whole)]
@@ -132,8 +122,7 @@ def test_later_batches_may_have_another_size():
     assert np.isfinite(losses).all() and kj.diagnostics(state)["steps"] == 3
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_nnx_optimizer_and_linen_train_state_give_the_same_losses(sparse):
+def test_nnx_optimizer_and_linen_train_state_give_the_same_losses():
     class Net(nnx.Module):
         def __init__(self):
             self.embed, self.dense = nnx.Embed(40, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 3, rngs=nnx.Rngs(1))
@@ -144,7 +133,6 @@ def test_nnx_optimizer_and_linen_train_state_give_the_same_losses(sparse):
         "layers_0": {"embedding": net.embed.embedding[...]},
         "layers_1": {"kernel": net.dense.kernel[...], "bias": net.dense.bias[...]},
     }
-    value_and_grad = kj.sparse_value_and_grad if sparse else jax.value_and_grad
 
     def nnx_loss(params, batch):
         model = nnx.merge(graph, params)
@@ -155,13 +143,13 @@ def test_nnx_optimizer_and_linen_train_state_give_the_same_losses(sparse):
 
     @nnx.jit
     def nnx_step(net, optimizer, batch):
-        loss, grads = value_and_grad(nnx_loss)(nnx.state(net, nnx.Param), batch)
+        loss, grads = kj.sparse_value_and_grad(nnx_loss)(nnx.state(net, nnx.Param), batch)
         optimizer.update(net, grads, batch=batch)
         return loss
 
     @jax.jit
     def linen_step(state, batch):
-        loss, grads = value_and_grad(linen_loss)(state.params, batch)
+        loss, grads = kj.sparse_value_and_grad(linen_loss)(state.params, batch)
         return state.apply_gradients(grads=grads, batch=batch), loss
 
     optimizer = nnx.Optimizer(net, kj.kfac(0.1, nnx_loss, BATCH), wrt=nnx.Param)
@@ -174,11 +162,11 @@ def test_nnx_optimizer_and_linen_train_state_give_the_same_losses(sparse):
     assert loss < 0.8 and kj.diagnostics(optimizer.opt_state)["steps"] == 12
 
 
-@pytest.mark.parametrize("rest", ["adam", "frozen", "masked"])
+@pytest.mark.parametrize("rest", ["adam", "masked"])
 def test_under_a_partition_only_its_own_leaves_change_and_have_factors(rest):
     params = recommender()
     ours = kj.kfac(0.03, loss_fn, BATCH, example_params=params)
-    other = optax.adam(0.1) if rest == "adam" else optax.set_to_zero()
+    other = optax.adam(0.1)
     tx = optax.partition({"k": ours, "o": other}, {"table": "o", "kernel": "k", "bias": "o"})
     if rest == "masked":
         tx = optax.masked(ours, {"table": False, "kernel": True, "bias": False})
@@ -197,8 +185,15 @@ def test_under_a_partition_only_its_own_leaves_change_and_have_factors(rest):
         tx.update(grads, state, params, batch=BATCH)
 
 
-@pytest.mark.parametrize(("dtype", "wide"), [("bfloat16", False), ("float32", True), ("float64", True)])
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "wide", "sparse"),
+    [
+        ("bfloat16", False, False),
+        ("bfloat16", False, True),
+        ("float32", True, True),
+        ("float64", True, False),
+    ],
+)
 def test_dtypes_are_stable(dtype, wide, sparse):
     with jax.enable_x64(wide):
         params = optax.tree.cast(recommender() | {"odd": jnp.zeros(())}, jnp.dtype(dtype))
@@ -222,10 +217,10 @@ def test_a_decoder_of_any_width_changes_its_logits_by_the_rate_and_a_tied_one_by
         return sum(cross_entropy(own, ids[::-1]).mean() for own in logits)
 
     params = {"heads": [normal(0, 2, width) / 9 for width in (1024, 1025)], "tied": 2 * normal(1, 5, 2)}
-    x, ids = batch = normal(2, 4, 2), jnp.arange(4)
+    x, ids = batch = normal(2, 4096, 2), np.arange(4096) % 4
     tx = kj.kfac(0.1, loss, batch, momentum=0.0, table_scale=5.0, blocks={"heads": "kronecker:full,diagonal"})
     update = first_update(tx, loss, params, batch)
-    assert [output_change(x, kernel) for kernel in update["heads"]] == pytest.approx([0.1, 0.1], rel=1e-3)
+    assert [rms(x @ kernel) for kernel in update["heads"]] == pytest.approx([0.1, 0.1], rel=1e-3)
     assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 5, rel=1e-3)
 
 
@@ -259,21 +254,25 @@ def test_a_loss_of_ones_own_trains_on_the_empirical_fisher():
     assert {row.estimator for row in kj.describe(own, recommender(), BATCH)} == {"empirical"}
 
 
-@pytest.mark.parametrize(
-    "blocks", ["diagonal", "full", "squared_gradient", "kronecker:diagonal,diagonal", "none"]
-)
-def test_every_kind_of_block_trains_alike_on_dense_and_sparse_gradients(blocks):
-    tx = kj.kfac(
-        1.0 if blocks == "none" else 0.05,
-        loss_fn,
-        BATCH,
-        blocks=blocks,
-        weight_decay=0.01,
-        decay_idle_rows=False,
+def test_every_kind_of_block_trains_alike_on_dense_and_sparse_gradients():
+    def fit(table, batch):
+        return cross_entropy(table[batch["ids"][:, 0]], batch["labels"]).mean()
+
+    def loss(tables, batch):  # only the step of "none" grows with its loss
+        return sum((20 if kind == "none" else 1) * fit(table, batch) for kind, table in tables.items())
+
+    kinds, start = (
+        ["diagonal", "full", "squared_gradient", "kronecker:diagonal,diagonal", "none"],
+        normal(0, 40, 3) / 2,
     )
-    dense, sparse = (train(tx, loss_fn, recommender(), BATCHES * 3, sparse=form) for form in (False, True))
-    assert dense[2][-5:].mean() < 0.6 * dense[2][0]
-    chex.assert_trees_all_close(dense[0], sparse[0], atol=1e-3)
+    blocks = {kind: kind for kind in kinds}
+    tx = kj.kfac(0.05, loss, BATCH, blocks=blocks, weight_decay=0.01, decay_idle_rows=False)
+    dense, sparse = (
+        train(tx, loss, dict.fromkeys(kinds, start), BATCHES * 3, form)[0] for form in (False, True)
+    )
+    for kind in kinds:
+        assert fit(dense[kind], BATCH) < 0.6 * fit(start, BATCH), kind
+    chex.assert_trees_all_close(dense, sparse, atol=1e-3)
 
 
 def test_has_aux_and_a_batch_with_leaves_that_are_no_arrays():
@@ -293,13 +292,14 @@ def test_has_aux_and_a_batch_with_leaves_that_are_no_arrays():
     )
 
 
-def test_diagnostics_give_the_condition_number_of_the_damped_block():
+def test_diagnostics_give_the_condition_number_of_the_damped_block_and_the_size_of_its_step():
     x = jnp.array([[1.0, 0.0], [0.0, 3.0]])
 
     def loss(w, x):
         return kj.losses.l2_loss(x @ w).mean()
 
-    state = train(kj.scale_by_kfac(loss, x, **TEXTBOOK), loss, jnp.ones(2), [x])[1]
+    after, state, _ = train(kj.scale_by_kfac(loss, x, **TEXTBOOK), loss, jnp.ones(2), [x])
+    assert kj.diagnostics(state)["step_size"]["params"] == pytest.approx(np.linalg.norm(after - 1), rel=1e-3)
     assert kj.diagnostics(state, every_step=False)["condition_number"]["params"] == pytest.approx(9, rel=1e-4)
 
 

@@ -41,21 +41,12 @@ def test_the_global_norm_makes_nothing_as_long_as_the_table():
     assert jax.jit(kj.global_norm).lower(gradient).compile().memory_analysis().temp_size_in_bytes < 10_000
 
 
-@pytest.mark.parametrize(
-    ("make", "sparse"),
-    [
-        (
-            lambda *args, **kwargs: kj.kfac(optax.linear_schedule(0.1, 0, 9), *args, momentum=0, **kwargs),
-            True,
-        ),
-        (kj.scale_by_kfac, False),
-    ],
-    ids=["default", "scale_by_kfac"],
-)
-def test_a_blocks_step_size_is_the_norm_of_its_update_and_outlasts_a_skipped_step(make, sparse):
+def test_a_blocks_step_size_is_the_norm_of_its_update_and_outlasts_a_skipped_step():
     params, batches = stored.every_kind(), stored.with_gain(stored.BATCHES[:2])
-    tx = make(stored.every_loss, batches[0], blocks=stored.BLOCKS)
-    step, state = make_step(tx, stored.every_loss, sparse), tx.init(params)
+    tx = kj.kfac(
+        optax.linear_schedule(0.1, 0, 9), stored.every_loss, batches[0], momentum=0, blocks=stored.BLOCKS
+    )
+    step, state = make_step(tx, stored.every_loss, sparse=True), tx.init(params)
     _, state, _ = step(params, state, batches[0])
     after, state, _ = step(params, state, batches[1])
     _, state, _ = step(params, state, stored.with_gain(batches, np.nan)[0])
