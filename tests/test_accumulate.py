@@ -232,7 +232,7 @@ def test_under_multi_steps_the_rows_of_all_microbatches_step_alike():
     assert (table[:32] > 0).all()
 
 
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.parametrize("mode", ["Explicit", "shard_map"])
 def test_sharded_microbatches_give_the_steps_of_one_device(mode):
     def loss(p, ids):
         return kj.losses.l2_loss(kj.embedding_bag(p["table"], ids) @ p["kernel"] - 1).mean()

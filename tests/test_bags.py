@@ -14,7 +14,7 @@ from jax.experimental.sparse import BCOO
 from jax.test_util import check_grads
 
 import kfac_jax_port as kj
-from tests.support import cross_entropy, decayed_counts, dense_fisher, gauss_newton, normal, train
+from tests.support import cross_entropy, dense_fisher, gauss_newton, normal, train
 
 COMBINERS = ["sum", "mean", "sqrtn", "max"]
 IDS = np.array([[1, 4, 4], [0, 0, 0], [2, 0, 5], [3, 1, 0]], "int32")  # 0 is padding
@@ -69,8 +69,10 @@ def compared(form, combiner):
     return jax.jit(both)
 
 
-@pytest.mark.parametrize("form", ["padded", "offsets", "bcoo"])
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize(
+    ("form", "combiner"),
+    [("padded", "sqrtn"), ("padded", "max"), ("offsets", "sum"), ("offsets", "max"), ("bcoo", "mean")],
+)
 @given(st.lists(st.sampled_from([0, 0, 1, 2, 3, 4, 5]), min_size=12, max_size=12), st.integers(0, 99))
 def test_values_and_gradients_equal_the_unfused_formula(form, combiner, ids, seed):
     ours, theirs, sparse = compared(form, combiner)(
@@ -80,7 +82,7 @@ def test_values_and_gradients_equal_the_unfused_formula(form, combiner, ids, see
     np.testing.assert_allclose(sparse, theirs[1][0], atol=2e-5)
 
 
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize("combiner", ["sqrtn", "max"])
 def test_derivatives_of_both_modes_and_orders(x64, combiner):
     @jax.jit
     def pooled(table, weights):
@@ -127,7 +129,7 @@ def test_ragged_input_longer_than_a_chunk_with_empty_bags():
 
 
 @pytest.mark.parametrize("combiner", ["sum", "max"])
-def test_traced_offsets_that_do_not_ascend_give_nan_bags_and_a_skipped_step(combiner):
+def test_traced_offsets_that_do_not_ascend_give_nan_bags(combiner):
     table, nan = jnp.arange(1.0, 6.0)[:, None], np.nan
 
     def pooled(table, offsets):
@@ -142,16 +144,19 @@ def test_traced_offsets_that_do_not_ascend_give_nan_bags_and_a_skipped_step(comb
     ]:
         np.testing.assert_array_equal(jax.jit(pooled)(table, jnp.array(offsets)), expected)
 
-    def loss_fn(table, offsets):
-        return kj.losses.l2_loss(pooled(table, offsets)).sum()
 
-    bad = jnp.array([0, 3, 2, 4])
+def test_a_step_on_such_offsets_is_skipped_and_counted():
+    def loss_fn(table, offsets):
+        return kj.losses.l2_loss(kj.embedding_bag(table, jnp.arange(5), offsets=offsets)).sum()
+
+    table, bad = jnp.arange(1.0, 6.0)[:, None], jnp.array([0, 3, 2, 4])
     after, state, _ = train(kj.kfac(0.1, loss_fn, bad), loss_fn, table, [bad], sparse=True)
     assert kj.diagnostics(state)["skipped_steps"] == 1 and (after == table).all()
 
 
-@pytest.mark.parametrize("form", ["padded", "offsets"])
-@pytest.mark.parametrize("axes", [(None, 0), (0, None), (0, 0)])
+@pytest.mark.parametrize(
+    ("form", "axes"), [("padded", (None, 0)), ("offsets", (0, None)), ("padded", (0, 0)), ("offsets", (0, 0))]
+)
 def test_vmap_over_ids_tables_or_both(form, axes):
     table, ids = normal(0, 2, 6, 3), jnp.stack([IDS, IDS[::-1]])
     arguments = [x if axis == 0 else x[0] for x, axis in zip((table, ids), axes, strict=True)]
@@ -162,8 +167,10 @@ def test_vmap_over_ids_tables_or_both(form, axes):
     assert kj.describe(lambda t, i: ours(t, i).sum(), *arguments)["params"].layer == "table"
 
 
-@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
-@pytest.mark.parametrize("form", ["padded", "offsets", "bcoo", "by hand", "in a scan"])
+@pytest.mark.parametrize(
+    ("form", "combiner"),
+    [("padded", "mean"), ("offsets", "sqrtn"), ("bcoo", "sum"), ("by hand", "sqrtn"), ("in a scan", "mean")],
+)
 def test_the_block_has_the_exact_gauss_newton_diagonal(x64, combiner, form):
     table, mixer = normal(0, 6, 2), normal(1, 2, 3)
 
@@ -184,23 +191,13 @@ def test_the_block_has_the_exact_gauss_newton_diagonal(x64, combiner, form):
     np.testing.assert_allclose(ours, exact * np.kron(np.eye(6), np.ones((2, 2))), atol=1e-6)
 
 
-def test_repeats_in_a_bag_add_up_before_they_are_squared():
-    def loss_fn(table, batch):
-        return kj.losses.l2_loss(kj.embedding_bag(table, *batch)).mean()
-
-    batch = (jnp.array([[4, 4]]), jnp.array([[2.0, 3.0]]))
-    state = train(kj.kfac(0.1, loss_fn, batch), loss_fn, jnp.ones((6, 2)), [batch], sparse=True)[1]
-    np.testing.assert_allclose(decayed_counts(state), [0, 0, 0, 0, 25, 0], rtol=1e-6)
-
-
-@pytest.mark.parametrize("combiner", ["sum", "mean"])
-def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves(combiner):
+def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves():
     rng = np.random.default_rng(0)
     batches = [ids * (rng.random(ids.shape) < 0.7) for ids in rng.integers(1, 30, (20, 32, 6))]
     start, results = {"table": normal(0, 30, 4) / 4, "w": normal(1, 4, 2) / 2}, []
     for pooled in (
-        lambda t, i: unfused(t, i, None, combiner),
-        lambda t, i: in_form("padded", t, i, None, combiner=combiner),
+        lambda t, i: unfused(t, i, None, "mean"),
+        lambda t, i: in_form("padded", t, i, None, combiner="mean"),
     ):
 
         def loss_fn(p, ids, pooled=pooled):

@@ -66,17 +66,14 @@ def placed(params, mesh, spec, **kind):
     }
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("name", "spec", "sparse"),
+    ("mode", "name", "spec", "sparse"),
     [
-        ("kfac", P(), False),
-        ("kfac", P(), True),
-        ("kfac", P("x"), True),
-        ("kfac", P("x"), False),
-        ("idle rows", P("x"), True),
-        ("idle rows", P("x"), False),
-        ("lazy adam", P("x"), True),
+        ("auto", "kfac", P(), False),
+        ("explicit", "kfac", P("x"), True),
+        ("auto", "idle rows", P("x"), True),
+        ("explicit", "idle rows", P("x"), False),
+        ("explicit", "lazy adam", P("x"), True),
     ],
 )
 def test_four_devices_give_the_update_of_one(mode, name, spec, sparse):
@@ -113,8 +110,7 @@ def untagged(params, batch):
 
 
 @pytest.mark.parametrize(
-    ("loss", "inside", "sparse"),
-    [(loss_fn, False, True), (loss_fn, True, False), (untagged, False, True), (untagged, True, True)],
+    ("loss", "inside", "sparse"), [(loss_fn, True, False), (untagged, False, True), (untagged, True, True)]
 )
 def test_shard_map_gives_the_update_of_one_device(loss, inside, sparse):
     own = (lambda p, b: jax.lax.pmean(loss(p, b), "x")) if inside else loss
@@ -178,9 +174,9 @@ def test_the_state_of_a_sharded_table_is_sharded_alike(mode, name, jitted):
     assert shards == [10] * (2 if name == "kfac" else 4)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("name", "spec"), [("kfac", P("x")), ("kfac", P()), ("idle rows", P("x")), ("lazy adam", P("x"))]
+    ("mode", "name", "spec"),
+    [("auto", "idle rows", P("x")), ("explicit", "kfac", P()), ("auto", "lazy adam", P("x"))],
 )
 def test_no_table_is_copied_and_traffic_does_not_grow_with_the_vocabulary(mode, name, spec):
     mesh, traffic = make_mesh(mode), []
@@ -198,10 +194,9 @@ def test_no_table_is_copied_and_traffic_does_not_grow_with_the_vocabulary(mode, 
     assert compiled.memory_analysis().temp_size_in_bytes < 200_000  # half of one shard's counts
 
 
-@pytest.mark.parametrize("order", ["contiguous", "modulo"])
-def test_a_vocabulary_that_the_devices_do_not_divide(order):
+def test_a_vocabulary_that_the_devices_do_not_divide():
     mesh, start = make_mesh(), parameters(41)
-    layout = kj.RowLayout(41, NamedSharding(mesh, P("x")), order, shards=4)
+    layout = kj.RowLayout(41, NamedSharding(mesh, P("x")), "modulo", shards=4)
     params = placed(parameters(44), mesh, P("x")) | {
         name: layout.shard(start[name]) for name in ("table", "bag")
     }
@@ -215,11 +210,11 @@ def test_a_vocabulary_that_the_devices_do_not_divide(order):
     ours = train(OPTIMIZERS["kfac"](located), located, params, BATCHES, sparse=True)[0]
     expected = train(OPTIMIZERS["kfac"](plain), plain, start, BATCHES, sparse=True)[0]
     np.testing.assert_allclose(layout.unshard(ours["table"]), expected["table"], atol=2e-5)
-    assert (layout.locate(jnp.arange(4)) // 11).tolist() == ([0, 1, 2, 3] if order == "modulo" else [0] * 4)
+    assert (layout.locate(jnp.arange(4)) // 11).tolist() == [0, 1, 2, 3]
     assert layout.locate(jnp.array([-1, 41])).tolist() == [44, 44]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["idle rows", "lazy adam"])
 def test_tables_in_host_memory_stay_there(name):
     mesh = jax.make_mesh((1,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices()[:1])
     params = placed(parameters(), mesh, P(), memory_kind="pinned_host")

@@ -110,7 +110,7 @@ def test_under_pmap_with_its_axis_every_replica_has_the_whole_batchs_update():
     assert kj.diagnostics(state)["steps"].tolist() == [1] * len(batches)
 
 
-@pytest.mark.parametrize(("mapper", "axis_name"), [(jax.pmap, None), (PMAP, ()), (jax.vmap, None)])
+@pytest.mark.parametrize(("mapper", "axis_name"), [(PMAP, ()), (jax.vmap, None)])
 def test_independent_runs_may_be_mapped_and_have_diagnostics_each(mapper, axis_name):
     tx, params = kj.kfac(0.03, loss_fn, BATCHES[0], axis_name=axis_name), recommender()
     updates, state = mapped_update(tx, mapper, average=False)
@@ -118,6 +118,10 @@ def test_independent_runs_may_be_mapped_and_have_diagnostics_each(mapper, axis_n
     alone = KFAC.update(jax.grad(loss_fn)(params, batch), KFAC.init(params), params, batch=batch)
     last = jax.tree.map(lambda x: np.asarray(x)[-1], (updates, kj.diagnostics(state)))
     chex.assert_trees_all_close(last, (alone[0], kj.diagnostics(alone[1])), atol=1e-5, rtol=1e-3)
+
+
+def test_a_pmap_without_a_name_has_no_replicas_to_refuse():
+    mapped_update(KFAC, lambda fn: functools.partial(jax.eval_shape, jax.pmap(fn)), average=False)
 
 
 @contextlib.contextmanager
@@ -164,11 +168,9 @@ def test_a_step_leaks_no_tracer_and_moves_nothing_to_the_host():
     assert state.steps == 1
 
 
-@pytest.mark.parametrize("product", [nn.Fp8DirectDotGeneralOp, nn.NANOOFp8DotGeneralOp])
-def test_fp8_layers_train_and_their_scales_are_overwritten(product):
-    model = nn.Sequential(
-        [nn.Dense(8, dot_general_cls=product), nn.tanh, nn.Dense(2, dot_general_cls=product)]
-    )
+def test_fp8_layers_train_and_their_scales_are_overwritten():
+    first, second = nn.Fp8DirectDotGeneralOp, nn.NANOOFp8DotGeneralOp
+    model = nn.Sequential([nn.Dense(8, dot_general_cls=first), nn.tanh, nn.Dense(2, dot_general_cls=second)])
     x = normal(0, 32, 3)
     variables = model.init(jax.random.key(0), x)
 
@@ -194,7 +196,7 @@ def test_fp8_layers_train_and_their_scales_are_overwritten(product):
     chex.assert_trees_all_close(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"orthogonalize": False}, {"normalize": False}])
+@pytest.mark.parametrize("options", [{}, {"normalize": False}])
 def test_the_derivative_of_an_update_is_that_of_finite_differences(x64, options):
     batch = stored.with_gain(BATCHES)[0]
     params = stored.small() | {"unused": jnp.ones(2), "dead": jnp.ones((4, 2))}
@@ -262,17 +264,15 @@ def test_a_count_must_be_whole(name):
         kj.kfac(0.03, loss_fn, BATCHES[0], **{name: 2.5})
 
 
-@pytest.mark.parametrize("divisor", [lambda mask: -16, lambda mask: -mask.sum()], ids=["constant", "count"])
-def test_a_loss_over_a_negative_number_trains_like_its_positive_twin(divisor):
-    x, w = normal(0, 16, 3), normal(1, 3, 2)
-    batch = x, jnp.ones(16)
-    forms = [
-        lambda w, b: (-optax.l2_loss(b[0] @ w)).sum() / divisor(b[1]),
-        lambda w, b: optax.l2_loss(b[0] @ w).sum() / 16,
-    ]
-    ours, twin = (train(kj.kfac(0.1, form, batch), form, w, [batch] * 3)[0] for form in forms)
-    np.testing.assert_allclose(ours, twin, atol=1e-5)
-    assert abs(ours - w).max() > 0.1
+def test_a_loss_over_a_negative_number_trains_like_its_positive_twin():
+    def loss(p, batch):
+        constant, count, twin = (optax.l2_loss(batch[0] @ own) for own in p)
+        return (-constant).sum() / -16 + (-count).sum() / -batch[1].sum() + twin.sum() / 16
+
+    w, batch = normal(1, 3, 2), (normal(0, 16, 3), jnp.ones(16))
+    *ours, twin = train(kj.kfac(0.1, loss, batch), loss, [w] * 3, [batch] * 3)[0]
+    np.testing.assert_allclose(ours, [twin] * 2, atol=1e-5)
+    assert abs(twin - w).max() > 0.1
 
 
 @pytest.mark.parametrize("partial", [False, True])

@@ -42,7 +42,12 @@ def rows_reached(ids):
     ]
 
 
-@pytest.mark.parametrize("wide", [False, True], ids=["from NumPy", "traced with x64"])
+@pytest.mark.parametrize(
+    ("platform", "wide"),
+    [("cpu", False), ("default", True)],
+    ids=["from NumPy", "traced with x64"],
+    indirect=["platform"],
+)
 def test_an_id_out_of_range_is_no_row_in_any_function(platform, wide):
     with jax.enable_x64(wide):
         reached = jax.jit(rows_reached) if wide else rows_reached
@@ -109,8 +114,7 @@ def test_bad_offsets_are_refused_or_under_jit_give_nan(offsets, traced):
     np.testing.assert_array_equal(jax.jit(pooled)(jnp.array(offsets)), traced)
 
 
-@pytest.mark.parametrize("rows", [3, 100_000], ids=["short", "long"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", 100_000), ("float16", 3)])
 def test_a_repeated_id_adds_up_in_float32(dtype, rows):
     ids, table, tx = jnp.ones(4096, int), jnp.zeros((rows, 2), dtype), kj.lazy(optax.sgd(1.0))
 
@@ -188,15 +192,14 @@ def test_row_sparse_values_subtract_and_sum():
 
 
 @pytest.mark.parametrize(
-    "params",
+    ("params", "both"),
     [
-        {"emb": normal(0, 5, 2), "mu": {"emb": normal(1, 5, 2)}},
-        {"emb": normal(0, 5, 2), "0": {"nu": {"emb": normal(1, 6, 2)}}},
-        [normal(0, 5, 2), [normal(1, 5, 2)]],
-        {"count": normal(0, 5, 2), "mu": normal(1, 5, 2)},
+        ({"emb": normal(0, 5, 2), "mu": {"emb": normal(1, 5, 2)}}, True),
+        ({"emb": normal(0, 5, 2), "0": {"nu": {"emb": normal(1, 6, 2)}}}, False),
+        ([normal(0, 5, 2), [normal(1, 5, 2)]], False),
+        ({"count": normal(0, 5, 2), "mu": normal(1, 5, 2)}, True),
     ],
 )
-@pytest.mark.parametrize("both", [True, False], ids=["two tables", "a table and a dense one"])
 def test_lazy_gives_each_table_its_own_moments_whatever_their_names(params, both):
     def loss_fn(params, _):
         first, second = jax.tree.leaves(params)

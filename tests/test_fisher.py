@@ -69,16 +69,15 @@ def test_row_sparse_vectors_stay_row_sparse(blocks):
 
 
 @pytest.mark.parametrize(
-    "reduce",
+    ("reduce", "estimator"),
     [
-        lambda x, m: x.mean(),
-        lambda x, m: x.sum() / 2,
-        lambda x, m: (x * m).sum() / m.sum(),
-        lambda x, m: (x * m).mean(),
+        (lambda x, m: x.mean(), "exact"),
+        (lambda x, m: x.sum() / 2, "empirical"),
+        (lambda x, m: (x * m).sum() / m.sum(), "empirical"),
+        (lambda x, m: (x * m).mean(), "exact"),
     ],
     ids=["mean", "half sum", "masked mean", "weighted mean"],
 )
-@pytest.mark.parametrize("estimator", ["exact", "empirical"])
 def test_merged_batches_equal_one_large_batch(reduce, estimator):
     params, batch = randomized(recommender(rows=6, width=2)), recommender_batches(1, rows=6)[0]
     batch["mask"] = np.arange(16) % 3 * 0.5

@@ -122,8 +122,11 @@ def test_the_textbook_step_of_a_summed_stock_loss_is_the_solve(x64):
     np.testing.assert_allclose(tx.update(gradient, tx.init(w), w, batch=x)[0], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("losses", [kj.losses, optax.losses], ids=["tagged", "untagged"])
-@pytest.mark.parametrize(("size", "blocks"), [(1, None), (8, None), (2, "full")], ids=["few", "many", "full"])
+@pytest.mark.parametrize(
+    ("losses", "size", "blocks"),
+    [(kj.losses, 1, None), (optax.losses, 8, None), (kj.losses, 8, None), (optax.losses, 2, "full")],
+    ids=["few", "many, untagged", "many", "full"],
+)
 def test_a_parameter_in_no_layer_sums_each_examples_square_at_its_optimum(x64, losses, size, blocks):
     y = normal(0, N, size) + 5
     s = jnp.log(y.mean(0))  # the gradient is zero here

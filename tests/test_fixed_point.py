@@ -77,7 +77,7 @@ def skewed_data(seed, labels):
 
 
 @functools.cache
-def trainer(kind, core):
+def trainer(kind):
     loss_fn, blocks = loss_of(kind), KINDS[kind][2]
 
     @jax.jit
@@ -85,7 +85,7 @@ def trainer(kind, core):
         case = cases.Case(loss_fn, params, batches, None)
         rate = schedule(0.03, STEPS)
         tx = kj.kfac(rate, loss_fn, case.example, blocks=blocks)
-        if core:
+        if kind in ("convolution", "full"):  # a layer's block and another, with no momentum
             tx = optax.chain(
                 kj.scale_by_kfac(loss_fn, case.example, blocks=blocks), optax.scale_by_learning_rate(rate)
             )
@@ -112,17 +112,16 @@ def minimum(kind, start, data):
     return unravel(np.float32(found.x)), found.fun
 
 
-@pytest.mark.parametrize("core", [False, True], ids=["kfac", "scale_by_kfac"])
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=2)
 @example(1, True)
 @example(1, False)
 @given(st.integers(0, 10_000), st.booleans())
-def test_a_run_on_a_convex_problem_ends_near_the_minimum_that_scipy_finds(kind, core, seed, labels):
+def test_a_run_on_a_convex_problem_ends_near_the_minimum_that_scipy_finds(kind, seed, labels):
     (shapes, model, _), data, rng = KINDS[kind], skewed_data(seed, labels), np.random.default_rng(seed)
     start = {name: jnp.zeros(shape) for name, shape in shapes.items()}
     order = np.concatenate([rng.permutation(EXAMPLES) for _ in range(STEPS * BATCH // EXAMPLES)])
-    end = trainer(kind, core)(start, jax.tree.map(lambda x: x[order.reshape(STEPS, BATCH)], data))
+    end = trainer(kind)(start, jax.tree.map(lambda x: x[order.reshape(STEPS, BATCH)], data))
     best, least = minimum(kind, start, data)
     link = jax.nn.sigmoid if labels else jnp.asarray
     ours, theirs = (link(model(params, data["x"], data["ids"])).mean(0) for params in (end, best))

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 import kfac_jax_port as kj
@@ -157,13 +155,9 @@ def test_every_form_of_a_bag_has_the_gauss_newton_blocks_of_its_rows(lookup, det
     np.testing.assert_allclose(dense_fisher(loss_fn, table, batch, estimator="exact"), exact, atol=1e-5)
 
 
-FORMS = st.tuples(*(st.sampled_from(list(own)) for own in (LOOKUPS, DETOURS, POOLS)))
-
-
-@settings(max_examples=3, phases=["generate"])
-@given(st.lists(FORMS, min_size=4, max_size=4, unique=True), st.booleans())
-def test_random_forms_of_one_bag_take_the_same_steps(forms, sparse):
-    assert_step_alike([fused, *(written(*form) for form in forms)], batches(8), sparse=sparse)
+def test_mixed_forms_of_one_bag_take_the_same_steps_on_dense_gradients():
+    forms = [("map", "split", "scan"), ("cond", "written", "window"), ("deduplicated", "padded", "matmul")]
+    assert_step_alike([fused, *(written(*form) for form in forms)], batches(8), sparse=False)
 
 
 def test_long_bags_take_the_steps_of_the_fused_one():

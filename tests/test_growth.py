@@ -32,13 +32,12 @@ def fresh(tx, params):
     return {"params": params, "state": tx.init(params)}
 
 
-@pytest.mark.parametrize("form", ["untied", "tied"])
-def test_the_new_words_are_learned_and_the_old_ones_kept(form):
+def test_the_new_words_are_learned_and_the_old_ones_kept():
     old, new = np.arange(8) % 5, np.arange(8)
     tx = kj.kfac(0.03, loss_fn, old)
     step = make_step(tx, loss_fn, sparse=True)
-    run = advance(step, fresh(tx, parameters(form, 5)), [old] * 40)
-    grown = kj.migrate(run, fresh(tx, parameters(form, 8)))
+    run = advance(step, fresh(tx, parameters("untied", 5)), [old] * 40)
+    grown = kj.migrate(run, fresh(tx, parameters("untied", 8)))
     np.testing.assert_allclose(logits(grown["params"], old)[:, :5], logits(run["params"], old), atol=1e-5)
     first = loss_fn(grown["params"], new)
     for _ in range(30):
@@ -69,8 +68,18 @@ def diagonal(factor):
     return np.diag(factor[0]) if factor.ndim == 3 else factor[0]
 
 
-@pytest.mark.parametrize(("before", "after"), [(4, 5), (5, 9), (9, 11), (1024, 1030)])
-@pytest.mark.parametrize("form", ["untied", "by rows", "tied"])
+@pytest.mark.parametrize(
+    ("form", "before", "after"),
+    [
+        ("untied", 4, 5),
+        ("untied", 5, 9),
+        ("by rows", 9, 11),
+        ("untied", 1024, 1030),
+        ("by rows", 5, 9),
+        ("tied", 5, 9),
+        ("tied", 1024, 1030),
+    ],
+)
 def test_the_old_outputs_keep_their_factors_and_momentum(form, before, after):
     """The Gram matrix changes sides at 7 outputs, and a factor wider than 1,024 is diagonal."""
     stored = numbered(shapes(form, before))

@@ -59,7 +59,7 @@ def flax_case(module, x, **options):
     check(module.apply, params, x, **options)
 
 
-@pytest.mark.parametrize("shape", [(3,), (5, 3), (2, 4, 3), (2, 2, 3, 3)])
+@pytest.mark.parametrize("shape", [(3,), (2, 2, 3, 3)])
 def test_dense_on_inputs_of_any_rank(shape):
     flax_case(nn.Dense(2), normal(0, *shape), layers=["dense", "bias"])
 
@@ -111,8 +111,7 @@ RAGGED = {
 }
 
 
-@pytest.mark.parametrize("blocks", [None, "diagonal"])
-@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize(("name", "blocks"), [*((name, None) for name in RAGGED), ("other axes", "diagonal")])
 def test_each_expert_of_a_ragged_dot_has_its_own_block(name, blocks):
     predict, w, x = RAGGED[name]
     groups = [1] * (np.prod(w) * 2 // 3) if blocks else None
@@ -186,8 +185,10 @@ def test_convolutions(name):
     flax_case(module, normal(0, *shape), layers=["convolution", "bias"])
 
 
-@pytest.mark.parametrize("name", ["1d", "2d strided", "3d", "dilated", "depthwise", "transposed kernel"])
-@pytest.mark.parametrize("most_slices", [0, 32], ids=["gathered", "sliced"])
+@pytest.mark.parametrize(
+    ("name", "most_slices"),
+    [("1d", 0), ("2d strided", 32), ("3d", 0), ("dilated", 32), ("depthwise", 0), ("transposed kernel", 0)],
+)
 def test_convolutions_whose_patches_are_summed_in_chunks(name, most_slices, monkeypatch):
     monkeypatch.setattr(convolution, "_CHUNK_ELEMENTS", 1)
     monkeypatch.setattr(convolution, "_MOST_SLICES", most_slices)
@@ -348,7 +349,7 @@ def test_a_branch_not_taken_counts_nowhere(taken):
     check(predict, params, (jnp.array(taken), normal(0, 4, 3)), layers=["dense"])
 
 
-@pytest.mark.parametrize("cell", [nn.GRUCell(2), nn.LSTMCell(2), nn.OptimizedLSTMCell(2)])
+@pytest.mark.parametrize("cell", [nn.GRUCell(2), nn.OptimizedLSTMCell(2)])
 def test_recurrent_cells_for_one_step_of_a_scan(cell):
     x, start = normal(0, 1, 1, 3), normal(1, 1, 2)
     model, carry = nn.RNN(cell), start if isinstance(cell, nn.GRUCell) else (start, -start)

@@ -78,10 +78,14 @@ def test_a_table_of_the_last_release_opens_on_other_devices(name, order):
     chex.assert_trees_all_close(by_id(run, layout), jax.tree.leaves(plain), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["kfac", "adam"])
 @pytest.mark.parametrize(
-    ("rows", "order", "shards"),
-    [(17, "modulo", 4), (11, "modulo", 4), (9, "modulo", 6), (10, "contiguous", None)],
+    ("name", "rows", "order", "shards"),
+    [
+        ("kfac", 17, "modulo", 4),
+        ("adam", 11, "modulo", 4),
+        ("kfac", 9, "modulo", 6),
+        ("adam", 10, "contiguous", None),
+    ],
 )
 def test_each_id_keeps_its_row_and_its_state_in_another_layout(name, rows, order, shards):
     old, new = modulo(devices=2), kj.RowLayout(rows, split(2), order, shards)

@@ -20,7 +20,7 @@ from kfac_jax_port._rules.base import MeasuredRule
 from kfac_jax_port._rules.table import Table
 from tests import stored
 from tests.stored import AFTER, BATCHES, BEFORE, DATA, advance, every_kind, small, small_loss, with_gain
-from tests.support import cross_entropy, decayed_counts, make_step, normal, train
+from tests.support import cross_entropy, decayed_counts, make_step, normal
 
 
 def read(name):
@@ -188,10 +188,13 @@ def test_the_new_rows_of_every_other_block_move_at_once_and_the_old_ones_as_befo
         return cross_entropy(scores[:, :2] + 1e-3 * scores.sum(1, keepdims=True), ids % 2).mean()
 
     tx = kj.kfac(0.03, loss_fn, np.arange(4), blocks=None if blocks == "tied" else blocks)
-    table, state, _ = train(tx, loss_fn, normal(0, 4, 2), [np.arange(4)] * 5)
+    table, update, grad = normal(0, 4, 2), jax.jit(tx.update), jax.jit(jax.grad(loss_fn))
+    state = tx.init(table)
+    for _ in range(5):
+        step, state = update(grad(table, np.arange(4)), state, table, batch=np.arange(4))
+        table += step
     large = jnp.concatenate([table, table[2:]])
-    grown, update = kj.migrate(state, tx.init(large)), jax.jit(tx.update)
-    gradient = jax.grad(loss_fn)(table, np.arange(4))
+    grown, gradient = kj.migrate(state, tx.init(large)), grad(table, np.arange(4))
     before = update(gradient, state, table, batch=np.arange(4))[0]
     padded = update(jnp.pad(gradient, ((0, 2), (0, 0))), grown, large, batch=np.arange(4))[0]
     # A block that is sized over all of its entries spreads that size over more of them now.

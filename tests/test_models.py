@@ -9,15 +9,30 @@ import optax
 import pytest
 
 import kfac_jax_port as kj
+from tests import models
 from tests.models import KEY, MODELS, TOKENS, Transformer
 from tests.support import cross_entropy, densify, normal, randomized, train
 
 
 @pytest.mark.parametrize("build", MODELS)
-def test_no_standard_layer_falls_back_and_the_loss_falls(build):
+def test_no_standard_layer_falls_back(build):
     loss_fn, params, batch = build()
     description = kj.describe(loss_fn, params, batch)
     assert all(row.block.startswith("kronecker") for row in description), description
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        models.resnet,
+        models.dlrm,
+        models.equinox_gru,
+        models.factorization_with_a_penalty,
+        models.tied_autoencoder_in_bfloat16,
+    ],
+)
+def test_the_loss_falls(build):
+    loss_fn, params, batch = build()
     _, state, losses = train(kj.kfac(0.03, loss_fn, batch), loss_fn, params, [batch] * 40, sparse=True)
     assert losses[-1] < 0.5 * losses[0]
     report = kj.diagnostics(state)

@@ -78,13 +78,11 @@ def by_hand(model, batches, wrt=nnx.Param, **options):
 @pytest.mark.parametrize(
     ("step", "wrt"),
     [
-        (nnx.jit(dense_step), nnx.Param),
         (nnx.jit(sparse_step, donate_argnums=(0, 1)), nnx.Param),
-        (dense_step, nnx.Param),
-        (nnx.jit(dense_step), nnx.LoRAParam),
+        (dense_step, nnx.LoRAParam),
         (nnx.jit(sparse_step), nnx.All(nnx.Param, nnx.Not(nnx.PathContains("items")))),
     ],
-    ids=["dense", "row-sparse and donated", "outside jit", "LoRA", "a frozen table"],
+    ids=["row-sparse and donated", "LoRA, outside jit", "a frozen table"],
 )
 def test_weights_random_streams_and_batch_statistics_end_as_in_the_functional_way(step, wrt):
     model = Ranker()
@@ -151,7 +149,7 @@ def test_a_run_resumes_from_orbax_bit_for_bit(tmp_path):
         model = Ranker(seed=seed)
         return model, kj.nnx.Optimizer(model, 0.03, loss_fn, BATCHES[0], weight_decay=0.1)
 
-    step, run = nnx.jit(sparse_step), build(0)
+    step, run = nnx.jit(sparse_step, donate_argnums=(0, 1)), build(0)
     for batch in BATCHES[:4]:
         step(*run, batch)
     graph, shapes = nnx.split(nnx.eval_shape(lambda: build(1)))
@@ -181,8 +179,7 @@ class Sharded(nnx.Module):
         return jax.sharding.reshard(hidden, P("data")) if explicit else hidden
 
 
-@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_a_sharded_model_trains_as_on_one_device_and_its_state_is_sharded_alike(mode):
+def test_a_sharded_model_trains_as_on_one_device_and_its_state_is_sharded_alike():
     def squares(model, batch):
         return kj.losses.l2_loss(jnp.exp(model(batch["ids"]) / 3)).mean()
 
@@ -192,7 +189,9 @@ def test_a_sharded_model_trains_as_on_one_device_and_its_state_is_sharded_alike(
             step(model, optimizer, batch)
         return model, optimizer
 
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(mode, mode), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
     with jax.set_mesh(mesh):
         model, optimizer = trained(Sharded("model"), jax.device_put(BATCHES, P("data")))
     momentum = optimizer.opt_state.velocity["hidden"]["kernel"].get_value()

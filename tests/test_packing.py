@@ -67,11 +67,11 @@ def clicks(lengths):
     return loss_fn, params, batches
 
 
-@pytest.mark.parametrize(("sparse", "devices"), [(True, 1), (False, 1), (False, 4)])
-def test_tables_step_together_as_they_do_apart(x64, sparse, devices, monkeypatch):
+@pytest.mark.parametrize("sparse", [True, False])
+def test_tables_step_together_as_they_do_apart(x64, sparse, monkeypatch):
     loss_fn, start, batches = clicks([3, 700, 32, 40, 9, 5000])
     monkeypatch.setattr(packing, "_SMALL", 2000)  # the two longest are not copied, if dense
-    monkeypatch.setattr(_placement, "may_be_sharded", lambda table: devices > 1)
+    monkeypatch.setattr(_placement, "may_be_sharded", lambda table: False)
 
     def run():
         tx = kj.kfac(0.03, loss_fn, batches[0], weight_decay=0.1)

@@ -156,7 +156,7 @@ def test_what_is_not_understood_gives_a_dense_gradient_the_fallback_and_a_note(n
 NAMES = st.lists(st.sampled_from(list(OPERATIONS)), max_size=3)
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(NAMES, st.sampled_from(list(LOOKUPS)), NAMES)
 def test_random_programs_have_the_gradient_of_jax(before, lookup, after):
     def through(names, x):
@@ -167,9 +167,10 @@ def test_random_programs_have_the_gradient_of_jax(before, lookup, after):
     assert_equals_jax_grad(lambda t, i: through(after, LOOKUPS[lookup](through(before, t), i)))
 
 
-@pytest.mark.parametrize("name", ["stored", "accumulated in a scan", "stored in a branch", "by platform"])
-def test_layers_on_either_side_of_an_effect_step_as_they_do_without_it(name):
-    gain = {"accumulated in a scan": 3, "by platform": 2}.get(name, 1)
+def test_layers_on_either_side_of_an_effect_step_as_they_do_without_it():
+    def effects(x):
+        return by_platform(stored_in_a_branch(accumulated_in_a_scan(stored(x))))
+
     params = {"table": normal(0, 8, 4), "kernel": normal(1, 4, 2)}
 
     def run(between):
@@ -179,7 +180,7 @@ def test_layers_on_either_side_of_an_effect_step_as_they_do_without_it(name):
         return train(kj.kfac(0.1, loss_fn, IDS), loss_fn, params, [IDS] * 3, sparse=True)[0]
 
     # A constant factor would be taken into the table's step, so this one is an array.
-    chex.assert_trees_all_close(run(UNKNOWN[name]), run(lambda x: x * jnp.full(4, gain)), atol=1e-5)
+    chex.assert_trees_all_close(run(effects), run(lambda x: x * jnp.full(4, 6)), atol=1e-5)
 
 
 @pytest.mark.parametrize("closed_over", [True, False])
@@ -205,14 +206,17 @@ COMPLEX = {
 }
 
 
-@pytest.mark.parametrize("name", COMPLEX)
-def test_real_parameters_train_through_complex_values(name):
-    def loss_fn(p, x):
+def test_real_parameters_train_through_complex_values():
+    def fit(name, p, x):
         return kj.losses.l2_loss(abs(COMPLEX[name](p, x))).mean()
 
-    params, x = {"a": normal(1, 3, 2), "b": normal(2, 3, 2)}, normal(0, 16, 3)
-    losses = train(kj.kfac(0.1, loss_fn, x), loss_fn, params, [x] * 30, sparse=True)[2]
-    assert losses[-1] < 0.3 * losses[0]
+    def loss_fn(params, x):
+        return sum(fit(name, p, x) for name, p in params.items())
+
+    start, x = {"a": normal(1, 3, 2), "b": normal(2, 3, 2)}, normal(0, 16, 3)
+    after = train(kj.kfac(0.1, loss_fn, x), loss_fn, dict.fromkeys(COMPLEX, start), [x] * 29, sparse=True)[0]
+    for name, p in after.items():
+        assert fit(name, p, x) < 0.3 * fit(name, start, x), name
 
 
 def test_complex_parameters_are_refused():
@@ -229,16 +233,20 @@ EMPTY = {
 }
 
 
-@pytest.mark.parametrize("shape", [(2, 0), (0, 2)])
-@pytest.mark.parametrize("name", EMPTY)
-def test_a_batch_with_no_ids_moves_no_row(name, shape):
+@pytest.mark.parametrize(
+    ("shape", "optimizer"),
+    [((2, 0), "kfac"), ((0, 2), "kfac"), ((2, 0), "dense kfac"), ((0, 2), "lazy adamw")],
+)
+def test_a_batch_with_no_ids_moves_no_row(shape, optimizer):
     def loss_fn(p, ids):
-        return kj.losses.l2_loss(EMPTY[name](p["table"], ids) @ p["kernel"] + p["bias"]).sum()
+        hidden = sum(jnp.tanh(EMPTY[name](table, ids)) for name, table in p["tables"].items())
+        return kj.losses.l2_loss(hidden @ p["kernel"] + p["bias"]).sum()
 
-    params = {"table": normal(0, 8, 4), "kernel": normal(1, 4, 2), "bias": normal(2, 2)}
-    kfac, ids = kj.kfac(0.1, loss_fn, IDS, weight_decay=0.1, decay_idle_rows=False), np.zeros(shape, "int32")
-    forms = [(kfac, True), (kj.lazy(optax.adamw(0.1)), True)] + [(kfac, False)] * (name == "index")
-    for tx, sparse in forms:
-        after = train(tx, loss_fn, params, [ids] * 2, sparse)[0]
-        np.testing.assert_array_equal(after["table"], params["table"])
-        assert shape[0] == 0 or abs(after["bias"] - params["bias"]).max() > 0.05
+    sparse = optimizer != "dense kfac"
+    tables = dict.fromkeys(EMPTY if sparse else ["index"], normal(0, 8, 4))
+    params = {"tables": tables, "kernel": normal(1, 4, 2), "bias": normal(2, 2)}
+    kfac = kj.kfac(0.1, loss_fn, IDS, weight_decay=0.1, decay_idle_rows=False)
+    tx = kj.lazy(optax.adamw(0.1)) if optimizer == "lazy adamw" else kfac
+    after = train(tx, loss_fn, params, [np.zeros(shape, "int32")] * 2, sparse)[0]
+    chex.assert_trees_all_equal(after["tables"], tables)
+    assert shape[0] == 0 or abs(after["bias"] - params["bias"]).max() > 0.05

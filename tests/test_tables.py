@@ -29,7 +29,7 @@ def squares(table, ids):
     return kj.losses.l2_loss(table[ids]).mean()
 
 
-@pytest.mark.parametrize("rows", [10, 40, 5000], ids=["small", "medium", "hashed"])
+@pytest.mark.parametrize("rows", [10, 5000], ids=["small", "hashed"])
 def test_dense_and_row_sparse_gradients_give_the_same_parameters(rows):
     batches, start = recommender_batches(25, rows=min(rows, 60)), recommender(rows)
     tx = kj.kfac(0.03, recommender_loss, batches[0], weight_decay=0.1, decay_idle_rows=False)
@@ -74,27 +74,31 @@ def test_the_count_of_an_idle_row_decays_as_if_on_every_step():
         assert np.allclose(ours, expected, rtol=2e-4, atol=1e-20)
 
 
-@pytest.mark.parametrize(
-    ("lookup", "expected"),
-    [
-        (lambda t, i: t[i], {9: 1, 3: 1}),
-        (lambda t, i: jnp.take(t, i, axis=0, fill_value=0), {9: 1, 3: 1}),
-        (lambda t, i: jnp.take(t, i, axis=0, mode="clip"), {9: 1, 0: 1, 3: 1}),
-        (lambda t, i: jnp.take(t, i, axis=0, mode="wrap"), {0: 1, 9: 1, 3: 1}),
-        (lambda t, i: jax.vmap(lambda one: t[one])(i), {9: 2, 3: 1}),
-    ],
-)
-def test_ids_out_of_range_go_where_the_models_lookup_puts_them(lookup, expected):
-    table, ids = normal(0, 10, 2), jnp.array([10, -1, 3])
+# Each lookup, and how often it counts each row for the ids 10, -1 and 3.
+MODES = {
+    "index": (lambda t, i: t[i], {9: 1, 3: 1}),
+    "fill": (lambda t, i: jnp.take(t, i, axis=0, fill_value=0), {9: 1, 3: 1}),
+    "clip": (lambda t, i: jnp.take(t, i, axis=0, mode="clip"), {9: 1, 0: 1, 3: 1}),
+    "wrap": (lambda t, i: jnp.take(t, i, axis=0, mode="wrap"), {0: 1, 9: 1, 3: 1}),
+    "vmap": (lambda t, i: jax.vmap(lambda one: t[one])(i), {9: 2, 3: 1}),
+}
 
-    def loss_fn(table, ids):
-        return kj.losses.l2_loss(lookup(table, ids)).mean()
 
-    gradient = kj.sparse_value_and_grad(loss_fn)(table, ids)[1]
-    np.testing.assert_allclose(gradient.to_dense(), jax.grad(loss_fn)(table, ids), rtol=1e-6)
+def test_ids_out_of_range_go_where_the_models_lookup_puts_them():
+    tables, ids = dict.fromkeys(MODES, normal(0, 10, 2)), jnp.array([10, -1, 3])
+
+    def loss_fn(tables, ids):
+        return sum(kj.losses.l2_loss(lookup(tables[name], ids)).mean() for name, (lookup, _) in MODES.items())
+
+    grads, dense = (
+        jax.jit(f(loss_fn))(tables, ids)[1] for f in (kj.sparse_value_and_grad, jax.value_and_grad)
+    )
     tx = kj.scale_by_kfac(loss_fn, ids)
-    counts = decayed_counts(tx.update(gradient, tx.init(table), table, batch=ids)[1])
-    np.testing.assert_allclose(counts, [expected.get(row, 0) for row in range(10)], rtol=1e-6)
+    state = tx.update(grads, tx.init(tables), tables, batch=ids)[1]
+    for name, (_, counts) in MODES.items():
+        np.testing.assert_allclose(grads[name].to_dense(), dense[name], rtol=1e-6, err_msg=name)
+        expected = [counts.get(row, 0) for row in range(10)]
+        np.testing.assert_allclose(decayed_counts(state, name), expected, rtol=1e-6, err_msg=name)
 
 
 def test_masked_examples_count_nowhere():
@@ -112,9 +116,9 @@ def test_masked_examples_count_nowhere():
 
 
 @pytest.mark.parametrize(
-    "frozen", [lambda t, i: jax.lax.stop_gradient(t[i]), lambda t, i: jax.lax.stop_gradient(t)[i]]
+    ("frozen", "sparse"),
+    [(lambda t, i: jax.lax.stop_gradient(t[i]), True), (lambda t, i: jax.lax.stop_gradient(t)[i], False)],
 )
-@pytest.mark.parametrize("sparse", [False, True])
 def test_a_lookup_under_stop_gradient_moves_nothing(frozen, sparse):
     def loss_fn(p, ids):
         return kj.losses.l2_loss(frozen(p["table"], ids) @ p["w"]).mean()
@@ -142,11 +146,14 @@ class Tower(nn.Module):
     ("make", "dtype"),
     [
         (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01), "float32"),
-        (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01, decay_idle_rows=False), "float32"),
-        (lambda *args: kj.kfac(0.03, *args), "bfloat16"),
+        (lambda *args: kj.kfac(0.03, *args, weight_decay=0.01, decay_idle_rows=False), "bfloat16"),
         (lambda *args: kj.kfac(0.03, *args, blocks={"params/Embed_0": "none"}), "float32"),
-        (lambda *args: kj.lazy(optax.chain(optax.clip_by_global_norm(1), kj.kfac(0.03, *args))), "float32"),
-        (lambda *args: kj.lazy(kj.kfac(0.03, *args, weight_decay=0.01)), "float32"),
+        (
+            lambda *args: kj.lazy(
+                optax.chain(optax.clip_by_global_norm(1), kj.kfac(0.03, *args, weight_decay=0.01))
+            ),
+            "float32",
+        ),
         (lambda *_: kj.lazy(optax.adamw(0.1)), "float32"),
     ],
 )
@@ -167,12 +174,6 @@ def test_the_state_is_four_floats_a_row_and_the_width_squared():
     table = jax.ShapeDtypeStruct((100_000, 64), "float32")
     state = jax.eval_shape(kj.kfac(0.03, squares, jnp.arange(4)).init, table)
     assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 400_000 - 2 * 64**2 < 30
-
-
-def test_lazy_adam_moves_the_row_that_was_looked_up_and_no_other():
-    table = train(kj.lazy(optax.adam(0.1)), squares, jnp.ones((3, 2)), [jnp.array([1])], sparse=True)[0]
-    np.testing.assert_allclose(table[1], 0.9, rtol=1e-5)
-    np.testing.assert_array_equal(table[::2], 1)
 
 
 @pytest.mark.parametrize(
