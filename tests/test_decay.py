@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import kfac_jax_port as kj
 from tests import stored
 from tests.support import (
-    densify,
     make_step,
     normal,
     recommender,
@@ -28,19 +27,15 @@ BATCHES = recommender_batches(3)
 RATE, DECAY, ROWS = optax.cosine_decay_schedule(0.2, 40, alpha=0.1), 0.5, 23
 
 
-def first_update(params, loss_fn, batch, sparse=False, **options):
-    tx = kj.kfac(0.1, loss_fn, batch, **options)
-    grads = (kj.sparse_value_and_grad if sparse else jax.value_and_grad)(loss_fn)(params, batch)[1]
-    return densify(tx.update(grads, tx.init(params), params, batch=batch)[0])
-
-
-def assert_decays_as_adamw(params, loss_fn, batch, mask, **options):
-    with_decay, without = (
-        first_update(params, loss_fn, batch, weight_decay=decay, mask=mask, **options) for decay in (DECAY, 0)
+def assert_decays_as_adamw(params, loss_fn, batch, mask):
+    """With no gradient, the update is the decay alone."""
+    tx, adamw = (
+        kj.kfac(0.1, loss_fn, batch, weight_decay=DECAY, mask=mask),
+        optax.adamw(0.1, weight_decay=DECAY, mask=mask),
     )
-    adamw = optax.adamw(0.1, weight_decay=DECAY, mask=mask)
-    expected, _ = adamw.update(optax.tree.zeros_like(params), adamw.init(params), params)
-    chex.assert_trees_all_close(optax.tree.sub(with_decay, without), expected, atol=1e-6)
+    zeros = optax.tree.zeros_like(params)
+    ours, _ = tx.update(zeros, tx.init(params), params, batch=batch)
+    chex.assert_trees_all_close(ours, adamw.update(zeros, adamw.init(params), params)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("mask", [False, {"table": np.True_, "kernel": False, "bias": True}])
@@ -68,23 +63,22 @@ def test_an_equinox_module_is_a_mask_although_it_can_be_called():
     assert_decays_as_adamw(arrays, loss_fn, normal(0, 5, 3), jax.tree.map(lambda x: x.ndim > 1, arrays))
 
 
-@pytest.mark.parametrize("wrap", ["lazy", "partition", "inject"])
+@pytest.mark.parametrize("wrap", ["lazy and injected", "partition"])
 def test_a_mask_sees_whole_tables_and_the_other_partitions(wrap):
     params, batch = recommender(400), BATCHES[0]
     mask = {"table": True, "kernel": False, "bias": False}
-    expected = first_update(params, recommender_loss, batch, sparse=True, weight_decay=DECAY, mask=mask)
     options = {"weight_decay": DECAY, "mask": lambda p: jax.tree.map(lambda x: len(x) == 400, p)}
-    if wrap == "lazy":
-        tx = kj.lazy(kj.kfac(0.1, recommender_loss, batch, **options))
-    elif wrap == "inject":
+    if wrap == "lazy and injected":
         factory = optax.inject_hyperparams(kj.kfac, static_args=("loss_fn", "example_batch", "mask"))
-        tx = factory(0.1, recommender_loss, batch, **options)
+        tx = kj.lazy(factory(0.1, recommender_loss, batch, **options))
     else:
         ours = kj.kfac(0.1, recommender_loss, batch, example_params=params, **options | {"mask": mask})
         tx = optax.partition({0: ours, 1: optax.sgd(0.1)}, {"table": 0, "kernel": 1, "bias": 1})
     grads = kj.sparse_value_and_grad(recommender_loss)(params, batch)[1]
     updates, _ = tx.update(grads, tx.init(params), params, batch=batch, all_params=params)
-    np.testing.assert_allclose(updates["table"].to_dense(), expected["table"], atol=1e-6)
+    plain = kj.kfac(0.1, recommender_loss, batch, weight_decay=DECAY, mask=mask)
+    expected, _ = plain.update(grads, plain.init(params), params, batch=batch)
+    np.testing.assert_allclose(updates["table"].to_dense(), expected["table"].to_dense(), atol=1e-6)
 
 
 @pytest.mark.parametrize(

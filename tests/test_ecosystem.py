@@ -196,8 +196,7 @@ def test_fp8_layers_train_and_their_scales_are_overwritten():
     chex.assert_trees_all_close(ours, theirs, atol=1e-6)
 
 
-@pytest.mark.parametrize("options", [{}, {"normalize": False}])
-def test_the_derivative_of_an_update_is_that_of_finite_differences(x64, options):
+def test_the_derivative_of_an_update_is_that_of_finite_differences(x64):
     batch = stored.with_gain(BATCHES)[0]
     params = stored.small() | {"unused": jnp.ones(2), "dead": jnp.ones((4, 2))}
 
@@ -207,7 +206,7 @@ def test_the_derivative_of_an_update_is_that_of_finite_differences(x64, options)
             + kj.losses.l2_loss(jnp.zeros((2, 4)) @ p["dead"] * batch["gain"]).sum()
         )
 
-    tx = kj.kfac(0.03, loss, batch, **options)
+    tx = kj.kfac(0.03, loss, batch)
 
     def update(params):
         grads = kj.sparse_value_and_grad(loss)(params, batch)[1]

@@ -450,9 +450,9 @@ def test_tables(name):
     def loss_fn(table, ids):
         return jnp.sin(predict(table, ids)).sum()
 
-    loss, gradient = jax.jit(kj.sparse_value_and_grad(loss_fn))(table, IDS)
+    both = jax.jit(lambda *args: [f(loss_fn)(*args) for f in (kj.sparse_value_and_grad, jax.value_and_grad)])
+    (loss, gradient), expected = both(table, IDS)
     assert isinstance(gradient, kj.RowSparse) == (name not in DENSE_GRADIENT)
-    expected = jax.jit(jax.value_and_grad(loss_fn))(table, IDS)
     np.testing.assert_allclose(loss, expected[0])
     np.testing.assert_allclose(densify(gradient), expected[1], atol=1e-12)
 

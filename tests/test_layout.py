@@ -33,6 +33,13 @@ def trained(name):
     return advance(*start(modulo(), name), BATCHES)
 
 
+def test_a_vocabulary_that_the_devices_do_not_divide_trains_as_on_one_device():
+    layout, expected = modulo(), advance(*start(None, "kfac"), BATCHES)["params"]["table"]
+    np.testing.assert_allclose(layout.unshard(trained("kfac")["params"]["table"]), expected, atol=2e-5)
+    assert (layout.locate(jnp.arange(4)) // 3).tolist() == [0, 1, 2, 3]
+    assert layout.locate(jnp.array([-1, ROWS])).tolist() == [12, 12]
+
+
 @pytest.mark.parametrize("name", ["kfac", "adam"])
 def test_orbax_restores_the_same_rows_on_fewer_devices(name, tmp_path):
     layout = modulo(devices=2)

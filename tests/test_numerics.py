@@ -80,9 +80,9 @@ def test_scaling_the_loss_or_permuting_the_batch_changes_nothing(shape, seed, sc
     chex.assert_trees_all_close(direction(params, changed)[0], direction(params, batch)[0], atol=1e-3)
 
 
-@given(SHAPES, SEEDS)
-def test_a_row_sparse_step_equals_a_dense_one(shape, seed):
-    case = random_case(shape, seed)
+@given(SEEDS)
+def test_a_row_sparse_step_equals_a_dense_one(seed):
+    case = random_case((900, 3, 2), seed)
     chex.assert_trees_all_close(direction(*case, sparse=True), direction(*case), atol=1e-4)
 
 

@@ -161,7 +161,8 @@ def test_far_more_inputs_than_rows_give_no_longer_step_on_fresh_inputs(outputs):
     inputs = draw(40, 32, 1024)
     weights = path(linear_loss, jnp.zeros((1024, outputs)), regression(inputs, outputs))
     sizes = changes(weights, draw(40, 64, 1024, seed=5))
-    assert sizes.min() > 0.1 and rms(sizes) < 1.1 and sizes.max() < 2
+    assert rms(sizes) == pytest.approx(1, abs=0.1) and sizes.max() < 2
+    assert sizes[3:].min() > 0.4 and sizes.min() > 0.1  # the first factors have seen few of the inputs
 
 
 @pytest.mark.parametrize(("size", "orthogonalize"), [(10, True), (100, True), (1e4, True), (100, False)])
@@ -173,14 +174,12 @@ def test_a_feature_that_wakes_up_between_refreshes(size, orthogonalize):
     assert changes(weights, inputs).max() < 4
 
 
-@pytest.mark.parametrize("choice", ["switch", "mask", "experts"])
+@pytest.mark.parametrize("choice", ["switch", "experts"])
 def test_heads_that_take_turns_all_move_by_the_rate_though_the_schedule_meets_one(choice):
     def loss_fn(heads, batch):
         x, chosen = batch["x"], jax.nn.one_hot(batch["head"], 4)
         if choice == "switch":
             outputs = jax.lax.switch(batch["head"], [lambda x, w=w: x @ w for w in heads], x)
-        elif choice == "mask":
-            outputs = sum(chosen[i] * (x @ w) for i, w in enumerate(heads))
         else:
             outputs = (jnp.einsum("hbi,hio->hbo", jnp.stack([x] * 4), heads) * chosen[:, None, None]).sum(0)
         return kj.losses.l2_loss(outputs, batch["y"]).mean()

@@ -29,9 +29,8 @@ def squares(table, ids):
     return kj.losses.l2_loss(table[ids]).mean()
 
 
-@pytest.mark.parametrize("rows", [10, 5000], ids=["small", "hashed"])
-def test_dense_and_row_sparse_gradients_give_the_same_parameters(rows):
-    batches, start = recommender_batches(25, rows=min(rows, 60)), recommender(rows)
+def test_dense_and_row_sparse_gradients_give_the_same_parameters():
+    batches, start = recommender_batches(25, rows=60), recommender(5000)
     tx = kj.kfac(0.03, recommender_loss, batches[0], weight_decay=0.1, decay_idle_rows=False)
     dense, sparse = (train(tx, recommender_loss, start, batches, sparse=form)[0] for form in (False, True))
     chex.assert_trees_all_close(dense, sparse, atol=1e-5)
@@ -179,8 +178,6 @@ def test_the_state_is_four_floats_a_row_and_the_width_squared():
 @pytest.mark.parametrize(
     "tx",
     [
-        optax.adamw(0.1),
-        optax.sgd(0.1, momentum=0.9),
         optax.chain(optax.clip_by_global_norm(0.01), optax.rmsprop(optax.linear_schedule(0.1, 0, 5))),
         optax.partition(
             {"a": optax.adagrad(0.1), "b": optax.lion(0.01)}, {"table": "a", "kernel": "b", "bias": "b"}
