@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from tests import stored
 from tests.support import (
     make_step,
     normal,
@@ -177,17 +176,20 @@ def test_a_rate_that_leaves_nothing_of_a_row_zeroes_it():
 
 
 def test_the_idle_rows_of_every_kind_of_table_decay_unless_masked():
-    params, batch = (
-        stored.every_kind(),
-        {"ids": np.zeros((4, 2), "int32"), "labels": np.arange(4) % 3, "gain": 1.0},
-    )
+    def loss_fn(p, ids):
+        rows = sum(p[name][ids[:, 0]] for name in ("users", *blocks)) + p["popularity"][ids[:, 1:]]
+        return kj.losses.l2_loss(jnp.tanh(rows + kj.embedding_bag(p["items"], ids, combiner="mean"))).mean()
+
+    blocks, ids = {kind: kind for kind in ("diagonal", "squared_gradient", "none")}, np.zeros((4, 2), "int32")
+    params = {name: normal(0, 40, 4) / 2 for name in ("users", "items", *blocks)} | {
+        "popularity": normal(1, 40)
+    }
     mask = dict.fromkeys(params, True) | {"users": False}
-    options = {"weight_decay": DECAY, "mask": mask, "blocks": stored.BLOCKS}
-    tx = kj.kfac(0.1, stored.every_loss, batch, **options)
-    after, *_ = train(tx, stored.every_loss, params, [batch] * 10, True)  # a lap, or two of the bags
-    np.testing.assert_array_equal(after["users"][1:], params["users"][1:])
-    for name in ("items", "diagonal", "squared", "none", "popularity"):
-        np.testing.assert_allclose(after[name][-4:], params[name][-4:] * 0.95**10, rtol=1e-5, err_msg=name)
+    tx = kj.kfac(0.1, loss_fn, ids, weight_decay=DECAY, mask=mask, blocks=blocks)
+    after, *_ = train(tx, loss_fn, params, [ids] * 10, sparse=True)  # a lap, or two of the bags
+    np.testing.assert_array_equal(after.pop("users")[1:], params["users"][1:])
+    for name, table in after.items():
+        np.testing.assert_allclose(table[-4:], params[name][-4:] * 0.95**10, rtol=1e-5, err_msg=name)
 
 
 def test_a_table_looked_up_along_its_second_axis_decays_whole():

@@ -1,5 +1,7 @@
 """The method, and the optimizer in a training loop."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -25,6 +27,7 @@ from tests.support import recommender_loss as loss_fn
 
 BATCHES = recommender_batches(12)
 BATCH = BATCHES[0]
+FALLING = optax.linear_schedule(0.03, 0, 9)
 
 
 def first_update(tx, loss_fn, params, batch):
@@ -77,12 +80,26 @@ def test_the_first_step_changes_each_layers_output_by_the_rate():
     assert rms(update["table"]) == pytest.approx(0.3, rel=1e-4)
 
 
+@functools.cache
+def without_momentum():
+    """A step on every kind of block, and its first state."""
+    batch = stored.with_gain(stored.BATCHES)[0]
+    tx = kj.kfac(FALLING, stored.every_loss, batch, momentum=0.0, table_scale=1.0, blocks=stored.BLOCKS)
+    return make_step(tx, stored.every_loss, sparse=True), tx.init(stored.every_kind())
+
+
 def test_scale_by_kfac_is_kfac_without_momentum_or_the_rate():
-    batches, options = stored.with_gain(stored.BATCHES[:6]), {"blocks": stored.BLOCKS}
-    core = optax.chain(kj.scale_by_kfac(stored.every_loss, batches[0], **options), optax.scale(-0.03))
-    whole = kj.kfac(0.03, stored.every_loss, batches[0], momentum=0.0, table_scale=1.0, **options)
-    ends = [train(tx, stored.every_loss, stored.every_kind(), batches)[0] for tx in (core, whole)]
-    chex.assert_trees_all_close(*ends, atol=1e-5)
+    batches, params, (step, state) = (
+        stored.with_gain(stored.BATCHES[:6]),
+        stored.every_kind(),
+        without_momentum(),
+    )
+    core = kj.scale_by_kfac(stored.every_loss, batches[0], blocks=stored.BLOCKS)
+    ours = train(
+        optax.chain(core, optax.scale_by_learning_rate(FALLING)), stored.every_loss, params, batches
+    )[0]
+    expected = stored.advance(step, {"params": params, "state": state}, batches)["params"]
+    chex.assert_trees_all_close(ours, expected, atol=1e-5)
 
 
 def test_chained_between_clipping_and_a_schedule_equals_the_steps_by_hand():

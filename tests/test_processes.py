@@ -15,6 +15,7 @@ def start(*arguments):
     flags = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=1")
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags, "PYTHONPATH": str(ROOT)}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # or the two would race for each entry
     command = [sys.executable, ROOT / "examples" / "distributed.py", *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

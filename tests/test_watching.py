@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import kfac_jax_port as kj
 from tests import stored
 from tests.support import make_step, normal
+from tests.test_optimizer import without_momentum
 
 
 @given(st.integers(0, 99), st.sampled_from([0, 6, 40]), st.sampled_from([5, 10_000]))
@@ -43,10 +44,7 @@ def test_the_global_norm_makes_nothing_as_long_as_the_table():
 
 def test_a_blocks_step_size_is_the_norm_of_its_update_and_outlasts_a_skipped_step():
     params, batches = stored.every_kind(), stored.with_gain(stored.BATCHES[:2])
-    tx = kj.kfac(
-        optax.linear_schedule(0.1, 0, 9), stored.every_loss, batches[0], momentum=0, blocks=stored.BLOCKS
-    )
-    step, state = make_step(tx, stored.every_loss, sparse=True), tx.init(params)
+    step, state = without_momentum()
     _, state, _ = step(params, state, batches[0])
     after, state, _ = step(params, state, batches[1])
     _, state, _ = step(params, state, stored.with_gain(batches, np.nan)[0])
