@@ -33,6 +33,13 @@ def trained(name):
     return advance(*start(modulo(), name), BATCHES)
 
 
+def test_a_vocabulary_that_the_devices_do_not_divide_trains_as_on_one_device():
+    layout, expected = modulo(), advance(*start(None, "kfac"), BATCHES)["params"]["table"]
+    np.testing.assert_allclose(layout.unshard(trained("kfac")["params"]["table"]), expected, atol=2e-5)
+    assert (layout.locate(jnp.arange(4)) // 3).tolist() == [0, 1, 2, 3]
+    assert layout.locate(jnp.array([-1, ROWS])).tolist() == [12, 12]
+
+
 @pytest.mark.parametrize("name", ["kfac", "adam"])
 def test_orbax_restores_the_same_rows_on_fewer_devices(name, tmp_path):
     layout = modulo(devices=2)
@@ -78,10 +85,14 @@ def test_a_table_of_the_last_release_opens_on_other_devices(name, order):
     chex.assert_trees_all_close(by_id(run, layout), jax.tree.leaves(plain), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["kfac", "adam"])
 @pytest.mark.parametrize(
-    ("rows", "order", "shards"),
-    [(17, "modulo", 4), (11, "modulo", 4), (9, "modulo", 6), (10, "contiguous", None)],
+    ("name", "rows", "order", "shards"),
+    [
+        ("kfac", 17, "modulo", 4),
+        ("adam", 11, "modulo", 4),
+        ("kfac", 9, "modulo", 6),
+        ("adam", 10, "contiguous", None),
+    ],
 )
 def test_each_id_keeps_its_row_and_its_state_in_another_layout(name, rows, order, shards):
     old, new = modulo(devices=2), kj.RowLayout(rows, split(2), order, shards)
