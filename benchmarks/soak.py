@@ -45,8 +45,8 @@ def main() -> None:
         for batch in run.batches:
             counts = 0.99 * counts + np.bincount(batch["ids"], minlength=ROWS)
         # The state's layout is private; this benchmark reads it to check it.
-        table = run.state.stacks["table"]
-        error = np.max(abs(np.asarray(table.rows["table"][:, 0] / table.unit) - counts) / (counts + 1e-12))
+        kept, *_, steps = np.asarray(run.state.stacks["table"].rows["table"], np.float64).T
+        error = np.max(abs(kept * 0.99 ** (int(run.state.steps) - steps) - counts) / (counts + 1e-12))
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e6 if sys.platform == "darwin" else 1e3
         )

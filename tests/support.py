@@ -8,6 +8,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import kfac_jax_port as kj
+from kfac_jax_port._checkpoints.by_stack import cut, joined
+from kfac_jax_port._trees import parts_and_leaves
 
 TEXTBOOK = {"damping": 0.0, "normalize": False, "estimator": "exact"}
 cross_entropy = kj.losses.softmax_cross_entropy_with_integer_labels
@@ -50,7 +52,19 @@ def densify(tree):
 
 def decayed_counts(state, name="params"):
     (stack,) = (own for own in state.stacks.values() if name in getattr(own, "rows", ()))
-    return stack.rows[name][:, 0] / stack.unit
+    count, *_, steps = np.asarray(stack.rows[name]).T
+    return count * 0.99 ** (int(state.steps) - steps)
+
+
+def by_stack(state):
+    """The state's arrays by path, with the buckets and the flat vectors cut into each stack's own."""
+    return cut(dict(parts_and_leaves(state)))
+
+
+def with_parts(state, parts):
+    """Undoes `by_stack`."""
+    like = dict(parts_and_leaves(state))
+    return jax.tree.unflatten(jax.tree.structure(state), [*map(joined(parts, like).get, like)])
 
 
 def make_step(tx, loss_fn, sparse=False, **jit_options):

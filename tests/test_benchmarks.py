@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks import cases, constants, data, hlo
-from kfac_jax_port._rules import settings
+from kfac_jax_port import _settings as settings
 
 SAVED_AS = {
     "plain": str.encode,

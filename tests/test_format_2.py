@@ -11,11 +11,11 @@ import pytest
 from flax import nnx, serialization
 
 import kfac_jax_port as kj
-from kfac_jax_port import _rules
 from kfac_jax_port._optimizer.state import entries
+from kfac_jax_port._rules.base import RULES
 from tests import stored, stored_2, stored_biases
 from tests.stored import AFTER, DATA, small, with_gain
-from tests.support import decayed_counts, make_step
+from tests.support import by_stack, decayed_counts, make_step
 
 WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_2_went_on_to.msgpack").read_bytes())
 PACKED = (DATA / "kfac_format_2.msgpack").read_bytes()
@@ -48,16 +48,18 @@ def test_all_that_was_learned_carries_over():
     old, new = (
         runs["default"]["state"] for runs in (serialization.msgpack_restore(PACKED), LOADERS["flax"]())
     )
+    state = new[1]
     old, new = old["1"], serialization.to_state_dict(new[1])
     for field in ("steps", "skipped_steps", "step_sizes", "unscheduled_refreshes", "sweeps"):
         chex.assert_trees_all_equal(new[field], old[field])
     for name, stack in old["stacks"].items():
         for path, leaf in jax.tree.leaves_with_path(stack):
             field, *keys = (key.key for key in path)
-            found = functools.reduce(
-                dict.get, keys, new["stacks"][name]["rows" if field == "counts" else field]
-            )
-            np.testing.assert_array_equal(found[:, 0] if field == "counts" else found, leaf)
+            if field == "counts":
+                np.testing.assert_allclose(decayed_counts(state, *keys), leaf / stack["unit"], rtol=1e-6)
+            elif field != "unit":
+                keys = [name] if field == "squares" else keys
+                np.testing.assert_array_equal(by_stack(state)["stacks", name, field, *keys], leaf)
     for name in ("layers", "experts", "scale", "tied"):
         chex.assert_trees_all_equal(new["velocity"][name], old["velocity"][name])
 
@@ -70,7 +72,7 @@ def test_a_plain_restore_names_migrate():
 def test_the_stored_runs_hold_every_rule_a_skipped_step_and_a_sweep_under_way():
     states = [run["state"][1] for run in LOADERS["flax"]().values()]
     titles = {entry.rule for state in states for entry in entries(state.starts).values()}
-    assert titles == {rule.title for rule in _rules.RULES}
+    assert titles == {rule.title for rule in RULES}
     assert all(state.skipped_steps == 1 and state.step_sizes.all() for state in states)
     assert states[0].sweeps["users"].cursor > 0 > states[0].sweeps["users"].last_lap
 

@@ -7,8 +7,9 @@ import optax
 import pytest
 
 import kfac_jax_port as kj
+from kfac_jax_port._checkpoints.flat import below
 from tests.stored_layout import advance, split
-from tests.support import cross_entropy, make_step, normal
+from tests.support import by_stack, cross_entropy, make_step, normal
 
 WIDTH = 6
 
@@ -85,23 +86,30 @@ def test_the_old_outputs_keep_their_factors_and_momentum(form, before, after):
     stored = numbered(shapes(form, before))
     state = kj.migrate(stored, shapes(form, after))
     name = {"untied": "decoder", "by rows": "rows", "tied": "bias"}[form]
-    old, new = stored.stacks[name], state.stacks[name]
-    np.testing.assert_array_equal(diagonal(new.statistics.output)[:before], diagonal(old.statistics.output))
-    np.testing.assert_allclose(diagonal(new.inverses.output)[:before], diagonal(old.inverses.output), 1e-5)
-    assert diagonal(new.inverses.output).min() > 0
+    old, new = (below(by_stack(x), ("stacks", name)) for x in (stored, state))
+    np.testing.assert_array_equal(
+        diagonal(new["statistics", "output"])[:before], diagonal(old["statistics", "output"])
+    )
+    np.testing.assert_allclose(
+        diagonal(new["inverses", "output"])[:before], diagonal(old["inverses", "output"]), 1e-5
+    )
+    assert diagonal(new["inverses", "output"]).min() > 0
     np.testing.assert_array_equal(
         state.velocity["bias"], np.pad(stored.velocity["bias"], (0, after - before))
     )
     if form != "tied":
-        np.testing.assert_array_equal(new.statistics.input, old.statistics.input)
-        side = old.gram.matrix.shape[1]
-        np.testing.assert_array_equal(new.gram.matrix[:, :side, :side], old.gram.matrix * (before != 5))
+        np.testing.assert_array_equal(new["statistics", "input"], old["statistics", "input"])
+        side = old["gram",].shape[1]
+        np.testing.assert_array_equal(new["gram",][:, :side, :side], old["gram",] * (before != 5))
 
 
 def test_a_diagonal_block_keeps_each_entrys_number():
     stored = numbered(shapes("untied", 5, blocks="diagonal"))
     state = kj.migrate(stored, shapes("untied", 8, blocks="diagonal"))
-    old, new = (x.stacks["decoder"].statistics.output[0].reshape(WIDTH, -1) for x in (stored, state))
+    old, new = (
+        by_stack(x)["stacks", "decoder", "statistics", "output"][0].reshape(WIDTH, -1)
+        for x in (stored, state)
+    )
     np.testing.assert_array_equal(new, np.pad(old, [(0, 0), (0, 3)]))
 
 
@@ -113,7 +121,7 @@ def test_a_tied_table_and_its_bias_move_together_in_a_modulo_layout():
         np.testing.assert_array_equal(
             new.unshard(state.velocity[name])[:7], old.unshard(stored.velocity[name])
         )
-        before, after = (diagonal(x.stacks[name].inverses.output) for x in (stored, state))
+        before, after = (diagonal(x.inverses.sides[name].output) for x in (stored, state))
         np.testing.assert_array_equal(new.unshard(after)[:7], old.unshard(before))
 
 

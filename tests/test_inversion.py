@@ -4,8 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from kfac_jax_port._inversion import by_blocks, by_cholesky, invert_all
+from kfac_jax_port._factors import diagonal
+from kfac_jax_port._factors.buckets import Layout
+from kfac_jax_port._factors.inversion import by_blocks, by_cholesky, invert_all
+
+
+@jax.jit
+def inverses_of(stacks):
+    layout = Layout.of(dict(enumerate(stacks)), lambda index: 0)
+    buckets = layout.join(dict(enumerate(stacks)))
+    found = invert_all(buckets, [jnp.ones(len(x), x.dtype) for x in buckets], [*map(diagonal, buckets)])
+    return [layout.take(found, index) for index in range(len(stacks))]
 
 
 def covariances(groups, size, rows, damping):
@@ -21,16 +33,34 @@ def test_an_inverse_equals_numpys(x64, invert, size):
 
 def test_factors_of_mixed_sizes_and_forms_get_their_own_inverses(x64):
     full = [covariances(groups, size, 50, 0.1) for groups, size in [(2, 4), (1, 5), (3, 4), (2, 1)]]
-    diagonal = [np.array([[2.0, 4.0]]), np.array([[0.0, 5.0, 8.0]])]
+    diagonals = [np.array([[2.0, 4.0]]), np.array([[0.0, 5.0, 8.0]])]
     expected = [*map(np.linalg.inv, full), [[0.5, 0.25]], [[1, 0.2, 0.125]]]
-    for ours, theirs in zip(jax.jit(invert_all)([*full, *diagonal]), expected, strict=True):
+    for ours, theirs in zip(inverses_of([*full, *diagonals]), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 
 def test_a_singular_factor_is_mended_and_an_indefinite_one_fails_alone():
     sound, singular = covariances(1, 40, 100, 0.1)[0], covariances(1, 40, 3, 0)[0]
     stack = jnp.array([sound, singular, sound - np.diag(np.arange(40) == 20) * 9.0], "float32")
-    inverses = np.asarray(jax.jit(invert_all)([stack])[0], "float64")
+    inverses = np.asarray(inverses_of([stack])[0], "float64")
     np.testing.assert_allclose(inverses[0], np.linalg.inv(sound), atol=1e-4)
     assert np.linalg.eigvalsh(inverses[1])[-1] > 1e3 and (np.diag(inverses[1]) > 0).all()
     assert np.isnan(np.diag(inverses[2])).any()
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 4), st.integers(1, 90), st.integers(0, 2)), min_size=1),
+    st.integers(0, 999),
+)
+def test_buckets_give_each_array_back_and_pad_little(shapes, slack):
+    arrays = {
+        i: np.random.default_rng(i).random((groups, *[side] * rank))
+        for i, (groups, side, rank) in enumerate(shapes)
+    }
+    layout = Layout.of(arrays, lambda index: 10 * index, slack)
+    buckets = layout.join(arrays)
+    for index, array in arrays.items():
+        np.testing.assert_array_equal(layout.take(buckets, index), array)
+    for bucket, names, groups in zip(buckets, layout.members, layout.groups, strict=True):
+        assert bucket.size <= slack + 9 / 8 * sum(arrays[name].size for name in names)
+        assert groups.tolist() == [10 * name + row for name in names for row in range(len(arrays[name]))]

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import kfac_jax_port as kj
-from kfac_jax_port._curvature import decomposition
-from kfac_jax_port._curvature.stored import with_newer_arrays
+from kfac_jax_port._fisher import decomposition
+from kfac_jax_port._fisher.stored import with_newer_arrays
 from kfac_jax_port._trees import parts_and_leaves
 from tests import stored, stored_2
 from tests.support import gauss_newton, normal, randomized

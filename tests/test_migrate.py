@@ -71,7 +71,7 @@ def test_every_kind_of_block_in_a_chain_keeps_its_factors_and_goes_on(library):
 def test_another_normalize_keeps_the_factors_and_counts_and_only_the_momentum_that_means_the_same():
     textbook = stored.every_tx(normalize=False)
     old, new = (run["state"][1] for run in (halfway(), kj.migrate(halfway(), fresh(textbook, every_kind()))))
-    chex.assert_trees_all_equal(new.stacks, old.stacks)
+    chex.assert_trees_all_equal(*((x.stacks, x.statistics, x.inverses) for x in (new, old)))
     np.testing.assert_array_equal(new.velocity["tied"], old.velocity["tied"])
     for name in ("experts", "scale", "odd"):
         assert old.velocity[name].any() and not new.velocity[name].any()
@@ -147,10 +147,10 @@ def test_another_stacking_needs_no_new_format(monkeypatch):
         for rule in (MeasuredRule, Table):
             patch.setattr(rule, "stack_key", lambda self: self.name)
         apart = kj.migrate(run, fresh(stored.every_tx(), every_kind()))
-    stacks = apart["state"][1].stacks
-    assert len(stacks) == len(halfway()["state"][1].stacks) + 3
-    together = halfway()["state"][1].stacks["items"]
-    np.testing.assert_array_equal(stacks["users"].inverses.output[0], together.inverses.output[1])
+    stacks = apart["state"][1].inverses.sides
+    assert len(stacks) == len(halfway()["state"][1].inverses.sides) + 3
+    together = halfway()["state"][1].inverses.sides["items"]
+    np.testing.assert_array_equal(stacks["users"].output[0], together.output[1])
     chex.assert_trees_all_equal(kj.migrate(apart, fresh(EVERY, every_kind())), halfway())
     with pytest.raises(ValueError, match=r"'items'.*migrate"):
         advance(EVERY_STEP, apart, with_gain(AFTER))

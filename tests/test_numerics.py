@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import kfac_jax_port as kj
 from tests.support import (
+    by_stack,
     cross_entropy,
     densify,
     make_step,
@@ -24,6 +25,7 @@ from tests.support import (
     recommender_logits,
     recommender_loss,
     train,
+    with_parts,
 )
 
 pytestmark = pytest.mark.usefixtures("precision")
@@ -121,11 +123,11 @@ def test_a_batch_of_padding_alone_moves_nothing():
 def test_a_failed_decomposition_keeps_the_last_inverse():
     tx = kj.kfac(0.03, recommender_loss, BATCHES[0], decay=1.0, invert_every=1)
     params, state, _ = train(tx, recommender_loss, recommender(), BATCHES[:2])
-    moments = state.stacks["kernel"].statistics
-    indefinite = moments._replace(input=moments.input + 1e6 * (1 - jnp.eye(9)))
-    state.stacks["kernel"] = state.stacks["kernel"]._replace(statistics=indefinite)
+    parts, path = by_stack(state), ("stacks", "kernel", "statistics", "input")
+    parts[path] = parts[path] + np.float32(1e6 * (1 - np.eye(9)))  # indefinite
+    state = with_parts(state, parts)
     params, after, _ = make_step(tx, recommender_loss)(params, state, BATCHES[2])
-    chex.assert_trees_all_equal(after.stacks["kernel"].inverses, state.stacks["kernel"].inverses)
+    chex.assert_trees_all_equal(after.inverses.sides["kernel"], state.inverses.sides["kernel"])
     chex.assert_tree_all_finite(params)
     assert kj.diagnostics(after)["refused_inversions"] == 1
 
@@ -271,7 +273,7 @@ def test_on_a_cpu_a_step_calls_no_lapack_and_diagnostics_take_one_matrix_at_a_ti
 
     experts, x = normal(0, 3, 4, 5), normal(1, 3, 8, 4)
     tx = kj.kfac(0.03, loss_fn, x)
-    step = jax.jit(lambda w: tx.update(w, tx.init(w), w, batch=x)[1].stacks)
+    step = jax.jit(lambda w: tx.update(w, tx.init(w), w, batch=x)[1].inverses)
     assert "@lapack" not in jax.export.export(step, platforms=["cpu"])(experts).mlir_module()
     report = jax.jit(lambda w: kj.diagnostics(tx.update(w, tx.init(w), w, batch=x)[1], every_step=False))
     text = jax.export.export(report, platforms=["cpu"])(experts).mlir_module()

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from kfac_jax_port._rules.orthogonal import Gram, Operands, orthogonalize
+from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._rules.orthogonal import Operands, orthogonalize
 from tests import reference
 
 pytestmark = pytest.mark.usefixtures("precision")
@@ -23,11 +24,9 @@ SEEDS, RANKS, SCALES = (
 def polar(matrices, *inverses):
     """On the first step, where the running mean of the Gram matrix is this one's."""
     groups, side = len(matrices), min(matrices.shape[1:])
-    gram, unit = (
-        Gram(jnp.zeros((groups, side, side)), jnp.zeros(groups)),
-        abs(matrices).max((1, 2), keepdims=True),
-    )
-    return orthogonalize(Operands(matrices / unit, *inverses, gram, jnp.ones(groups)))[:2]
+    matrices, ones = matrices / abs(matrices).max((1, 2), keepdims=True), jnp.ones(groups)
+    operands = Operands(matrices, Sides(*inverses), jnp.zeros((groups, side, side)))
+    return orthogonalize({"layer": operands}, {"layer": 0}, 0 * ones, ones, ones > 0)[0]["layer"][:2]
 
 
 def by_svd(M, A_inverse, G_inverse):

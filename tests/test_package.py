@@ -10,31 +10,31 @@ from pathlib import Path
 import pytest
 
 import kfac_jax_port as kj
-from kfac_jax_port._curvature.describe import Row
+from kfac_jax_port._optimizer.describe import Row
 
 PACKAGE = Path(kj.__file__).parent
 SHARED = {"_trees", "_placement", "_checks"}
+BELOW_RULES = SHARED | {"_settings", "_rows", "_factors", "_tracing", "_curvature"}
 MAY_IMPORT = {
     "_trees": set(),
     "_checks": set(),
     "_placement": {"_trees"},
-    "_factors": set(),
-    "_inversion": {"_factors"},
-    "_eigen": {"_checks", "_factors", "_inversion"},
+    "_settings": set(),
+    "_factors": {"_settings"},
     "_segments": set(),
     "_serialization": set(),
     "_extra_args": set(),
     "sparse": {"_checks", "_segments"},
-    "wals": {"_checks", "_inversion", "_placement", "_serialization"},
+    "wals": {"_checks", "_factors", "_placement", "_serialization"},
     "_rows": SHARED | {"_extra_args"},
     "_tracing": SHARED | {"_rows"},
-    "_blocks": SHARED | {"_rows", "_factors", "_tracing"},
     "losses": {"_checks", "_tracing"},
     "_bag": SHARED | {"_rows", "_tracing"},
-    "_rules": SHARED | {"_rows", "_factors", "_tracing", "_blocks"},
-    "_curvature": SHARED | {"_rows", "_factors", "_eigen", "_tracing", "_blocks", "_rules", "_serialization"},
-    "_optimizer": SHARED
-    | {"_extra_args", "_rows", "_factors", "_inversion", "_tracing", "_blocks", "_rules", "_curvature"},
+    "_curvature": SHARED | {"_rows", "_factors", "_tracing"},
+    "_rules": BELOW_RULES,
+    "_fisher": BELOW_RULES | {"_rules", "_serialization"},
+    "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
+    "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_optimizer"},
     "linen": {"_bag", "_extra_args"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }

@@ -1,4 +1,4 @@
-"""Tables of one width share their operations, and still step as each would alone."""
+"""Tables share their operations, and still step as each would alone."""
 
 import collections
 
@@ -15,7 +15,7 @@ import kfac_jax_port as kj
 from benchmarks.hlo import collective_bytes
 from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
-from kfac_jax_port._rules.table import Table
+from kfac_jax_port._rules.table import CLOCK, Table
 from tests.support import decayed_counts, make_step, normal, outer_operations, train
 
 SHAPES = {"a": (3, 20), "b": (50, 20), "c": (20, 20), "d": (7, 0), "e": (9000, 41), "f": (2**31 - 1, 5)}
@@ -40,13 +40,15 @@ def test_a_pack_holds_each_tables_sums_and_finds_its_ids(seed):
     packs, tables = jax.device_get(merged(values, wanted))
     assert sorted(len(pack.names) for pack in packs) == [1, 1, 5]  # or the ids would overflow
     for pack in packs:
+        (rows,) = pack.rows
+        slots = np.pad(rows, [(0, pack.tiling.edges[-1] + 1 - len(rows)), (0, 0)])
         for name, found in zip(pack.names, pack.found.reshape(-1, 4), strict=True):
             expected, own = collections.defaultdict(lambda: np.zeros((2, 1))), tables[name]
             for row, value in zip(values[name].ids.tolist(), np.asarray(values[name].rows), strict=True):
                 expected[row] += value
             expected.pop(SHAPES[name][0], None)
             assert sorted(own.ids[own.ids >= 0]) == sorted(expected)
-            for row, value in zip(wanted[name], np.r_[pack.rows, [[0, 0]]][found], strict=True):
+            for row, value in zip(wanted[name], slots[found], strict=True):
                 np.testing.assert_allclose(value, expected[row].ravel(), atol=1e-5)
             for row, value in zip(*own, strict=True):
                 np.testing.assert_allclose(value, expected[row], atol=1e-5)
@@ -98,14 +100,35 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
     assert operations(2) == operations(12) == (1, 1, 1)
 
 
-def test_counts_are_rescaled_between_refreshes_with_no_change_to_the_step():
+def test_counts_decay_as_before_when_the_rows_clock_wraps_round():
     loss_fn, start, batches = clicks([3, 700])
     tx = kj.kfac(0.03, loss_fn, batches[0])
-    params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)  # step 5 has no refresh
+    params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)
     (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
-    rows = jax.tree.map(lambda x: x.at[:, 0].multiply(2.0**60), stack.rows)
-    late = state._replace(stacks={name: stack._replace(rows=rows, unit=stack.unit * 2.0**60)})
-    chex.assert_trees_all_close(step(params, late, batches[5]), step(params, state, batches[5]), atol=1e-6)
+
+    def later(steps):
+        rows = jax.tree.map(lambda x: x.at[:, 3].add(steps), stack.rows)
+        late = state._replace(stacks={name: stack._replace(rows=rows)}, steps=state.steps + steps)
+        after, late, _ = step(params, late, batches[5])
+        return after, jax.tree.map(lambda x: x[:, :3], late.stacks)
+
+    chex.assert_trees_all_close(later(CLOCK - 6), later(CLOCK - 6 - 2**20), atol=1e-6)
+
+
+def test_tables_of_several_widths_share_one_search_and_step_as_with_dense_gradients():
+    shapes = {"a": (700, 4), "b": (5, 4), "c": (900, 1), "d": (20, 7), "e": (300, 7), "f": (400, 7)}
+    start = {name: np.float32(0.3 * normal(i, *shape)) for i, (name, shape) in enumerate(shapes.items())}
+    rng = np.random.default_rng(0)
+    batches = [{n: rng.zipf(1.3, (32, 1 + (n == "e"))) % v for n, (v, _) in shapes.items()} for _ in range(4)]
+
+    def loss_fn(params, batch):
+        logits = sum(jnp.sin(params[name][ids] + 1).prod(2).sum(1) for name, ids in batch.items())
+        return kj.losses.sigmoid_binary_cross_entropy(logits, batch["a"][:, 0] % 2).mean()
+
+    tx = kj.kfac(0.03, loss_fn, batches[0])
+    chex.assert_trees_all_close(*(train(tx, loss_fn, start, batches, s)[0] for s in (True, False)), atol=1e-5)
+    traced = make_step(tx, loss_fn, sparse=True).trace(start, tx.init(start), batches[0])
+    assert [*outer_operations(traced.jaxpr)].count("first_occurrence") == 1
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

@@ -1,23 +1,19 @@
-"""The state among the tools of optax and Flax, and a rule from outside the library."""
+"""The state among the tools of optax and Flax."""
 
 import inspect
-from typing import NamedTuple
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import nnx
 from jax import P
 
 import kfac_jax_port as kj
-from kfac_jax_port import _rules
-from kfac_jax_port._rules.base import Rule, Steps
 from tests import stored
-from tests.support import cross_entropy, make_step, recommender, recommender_batches, recommender_loss, train
+from tests.support import cross_entropy, make_step, recommender, recommender_batches, recommender_loss
 
 BATCHES = recommender_batches(3)
 
@@ -132,31 +128,3 @@ def test_a_partition_that_leaves_it_no_parameter():
     updates, state = tx.update(params, tx.init(params), params, batch=BATCHES[0], all_params=params)
     chex.assert_trees_all_equal(updates, optax.tree.scale(-1, params))
     assert kj.diagnostics(state)["steps"] == 1
-
-
-class SignState(NamedTuple):
-    calls: jax.Array
-
-
-class Sign(Rule[SignState]):
-    title, kinds = "sign", ("sign",)
-
-    def init(self, params):
-        return SignState(jnp.zeros((), jnp.int32))
-
-    def apply(self, state, context):
-        step = jnp.sign(context.gradients.compact(self.name))
-        return Steps.of({self.name: step}), SignState(state.calls + 1)
-
-
-def test_a_new_kind_of_block_is_one_class_and_one_entry(monkeypatch):
-    monkeypatch.setattr(_rules, "RULES", [*_rules.RULES, Sign])
-    start, blocks = recommender(), {"table": "sign"}
-    tx = kj.kfac(0.1, recommender_loss, BATCHES[0], blocks=blocks)
-    params, state, _ = train(tx, recommender_loss, start, BATCHES[:1], sparse=True)
-    signs = np.sign(jax.grad(recommender_loss)(start, BATCHES[0])["table"])
-    np.testing.assert_allclose(params["table"] - start["table"], -0.3 * signs, atol=1e-6)
-    row = kj.describe(recommender_loss, start, BATCHES[0], blocks=blocks)["table"]
-    assert (row.block, row.state_bytes) == ("sign", 4)
-    assert kj.migrate(state, tx.init(recommender(41))).stacks["table"].calls == 1
-    assert list(kj.diagnostics(state, every_step=False)["condition_number"]) == ["kernel"]

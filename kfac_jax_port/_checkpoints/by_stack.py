@@ -73,7 +73,7 @@ def _vectors(state: Flat) -> dict[Path, dict[Path, slice]]:
     """By the path of each flat vector, those of its parts in their order."""
     entries = sorted(index_of(state).values(), key=lambda entry: (entry.offset, entry.start))
     spans = {entry.stack: slice(entry.offset, entry.offset + entry.stop) for entry in entries}
-    found = {
+    found: dict[Path, dict[Path, slice]] = {
         ("history", x): {("histories", s, x): span for s, span in spans.items()} for x in BlockHistory._fields
     }
     return found | {

@@ -90,7 +90,7 @@ def _added(stored: Flat, entry: Entry) -> Flat:
 
 
 def _standardized(squares: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From sums over `rows`, each feature's mean square over the mean of all, and that mean. Zeros give ones."""
+    """Each feature's mean square over the mean of all, and that mean. Zeros give ones."""
     squares = np.where(squares.any(1, keepdims=True), squares / np.where(rows > 0, rows, 1)[:, None], 1)
     return squares / squares.mean(1, keepdims=True), squares.mean(1)
 

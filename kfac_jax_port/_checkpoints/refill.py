@@ -1,4 +1,4 @@
-"""Filling one K-FAC state from a stored one, which may be stacked otherwise or smaller. Both are cut by stack."""
+"""Filling a state from a stored one, which may be stacked otherwise or smaller. Both are cut by stack."""
 
 import collections
 import json

@@ -44,7 +44,7 @@ def per_group(values: jax.Array, like: jax.Array) -> jax.Array:
     return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
-def add_diagonal(factor: jax.Array, values: jax.Array) -> jax.Array:
+def add_diagonal(factor: jax.Array, values: Any) -> jax.Array:
     """Adds `values`, of shape `(groups, n)` or `(groups, 1)`, to the diagonal."""
     if is_full(factor):
         return factor + values[..., None] * jnp.eye(factor.shape[-1], dtype=factor.dtype)

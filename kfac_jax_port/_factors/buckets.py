@@ -39,7 +39,7 @@ class Layout:
         cubic: bool = False,
         kind: Callable[[Any], Any] = lambda name: None,
     ) -> "Layout":
-        """Padding adds `slack` and an eighth at most: to a bucket's entries, or if `cubic` to its products."""
+        """Padding adds `slack` and an eighth at most to a bucket's entries, or if `cubic` its products."""
         places, count, last = {}, itertools.count(), dict[Any, tuple[int, int, int, float]]()
         for name in sorted(arrays, key=lambda name: -_padded(arrays[name].shape)[1]):
             array = arrays[name]
@@ -66,21 +66,16 @@ class Layout:
         ]
 
     @property
-    def buckets(self) -> list[tuple[Any, tuple[int, ...]]]:
-        """Each one's widest member, and its shape."""
-        pairs = zip(self.members, self.groups, strict=True)
-        return [(names[0], (len(rows), *_padded(self.places[names[0]].shape)[1:])) for names, rows in pairs]
-
-    @property
     def diagonals(self) -> "Layout":
         """That of the members' diagonals, in the same rows."""
         return Layout({name: x._replace(shape=x.shape[:2]) for name, x in self.places.items()})
 
     def join(self, arrays: Mapping[Any, Any]) -> Buckets:
         """With zeros for what `arrays` lacks. NumPy's arrays give one of NumPy's."""
-        buckets, dtype = [], jnp.result_type(jnp.float32, *(x.dtype for x in arrays.values()))
+        buckets = []
         for names in self.members:
             sides = _padded(self.places[names[0]].shape)[1:]
+            dtype = next((arrays[name].dtype for name in names if name in arrays), np.float32)
             own = [arrays[n] if n in arrays else np.zeros(self.places[n].shape, dtype) for n in names]
             own = [_pad(x.reshape(_padded(x.shape)), sides) for x in own]
             buckets.append(concatenate(own))
@@ -155,7 +150,7 @@ def gathered(values: jax.Array, owners: np.ndarray, size: int) -> jax.Array:
 
 
 def once(values: jax.Array) -> jax.Array:
-    """The same values. XLA repeats cheap arithmetic in every kernel that reads its result, but not a gather."""
+    """The same values. XLA repeats cheap arithmetic in every kernel that reads it, but not a gather."""
     return _gather(values, np.arange(len(values)))
 
 

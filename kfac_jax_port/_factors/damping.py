@@ -59,7 +59,7 @@ class Damping(NamedTuple):
 
 @dataclasses.dataclass
 class Declared:
-    """All measured stacks' factors. Each stack's groups lie from its offset on, in a flat vector like `ones`."""
+    """All measured stacks' factors. In a flat vector like `ones`, a stack's groups start at its offset."""
 
     stacks: Mapping[str, Factors]
     offsets: Mapping[str, int]
@@ -80,7 +80,8 @@ class Declared:
         """Of a number for each stack or each of its groups, or None."""
         parts, end = [], 0
         for name, own in sorted(self.stacks.items(), key=lambda item: self.offsets[item[0]]):
-            found, start = default if (x := value(own)) is None else x, self.offsets[name]
+            found: Any = default if (given := value(own)) is None else given
+            start = self.offsets[name]
             parts += [default * self.ones[end:start]] * (start > end)
             end = start + len(own.output)
             parts.append(found.astype(self.ones.dtype) if np.ndim(found) else found * self.ones[start:end])
@@ -115,14 +116,16 @@ def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inver
     )
     for index, on_input in enumerate(features.constant(lambda name: (name, 0) in sides)):
         if not on_input.all():
+            whitening[index] = jnp.where(
+                on_input[:, None], whitening[index], factors.inverse_root(multipliers[index]) ** 2
+            )
             scales[index] = jnp.where(on_input[:, None], scales[index], multipliers[index])
-            whitening[index] = jnp.where(on_input[:, None], whitening[index], 1 / multipliers[index])
     failed = layout.any_by_group(~for_each_row(lambda x: jnp.isfinite(x.sum(1)), diagonals), len(ones))
     numbers = [input_mean, output_mean, feature_mean, shift]
     good = once(~failed & jnp.isfinite(jnp.stack(numbers)).all(0) & (output_mean > 0))
 
     def kept(name: str) -> Sides:
-        new = Sides(*(layout.take(buckets, (name, i)) if (name, i) in sides else None for i in (0, 1)))
+        new = Sides._make(layout.take(buckets, (name, i)) if (name, i) in sides else None for i in (0, 1))
         start = declared.offsets[name]
         return factors.where_groups(
             jax.lax.slice_in_dim(good, start, start + len(new.output)), new, old.sides[name]
@@ -163,7 +166,7 @@ def _added(
 
 
 def _feature_scales(declared: Declared, rows: jax.Array) -> tuple[Buckets, Buckets, jax.Array]:
-    """Each feature's scale for damping, and its mean square with a floor, over the mean of all; and that mean.
+    """Each feature's scale for damping and its floored mean square, over the mean of all; and that mean.
 
     That mean would drown a feature in smaller units. But one that is rare, constant or learned may be far
     larger in a later batch, so it counts as at least 1.
@@ -182,9 +185,12 @@ def _feature_scales(declared: Declared, rows: jax.Array) -> tuple[Buckets, Bucke
         squares, deviations = squares * over[:, None], deviations * over[:, None]
         may_grow = deviations**2 <= settings.RARE_FEATURE * squares
         own, unit = jnp.maximum(settings.OWN_SCALE * squares, may_grow), jnp.where(mean == 0, 1, mean)
-        scales.append(jnp.where((own < mean) & ~is_alike[:, None], own / unit, 1).astype(dtype))
+        inside = np.arange(squares.shape[1]) < lengths[:, None]  # the padding stays zero
+        scales.append((inside * jnp.where((own < mean) & ~is_alike[:, None], own / unit, 1)).astype(dtype))
         multipliers.append(
-            jnp.maximum(squares / unit + (mean == 0), settings.INPUT_DAMPING * scales[-1]).astype(dtype)
+            jnp.maximum(squares / unit + inside * (mean == 0), settings.INPUT_DAMPING * scales[-1]).astype(
+                dtype
+            )
         )
         units.append(unit[:, 0])
     return scales, multipliers, layout.by_group(units, declared.ones)

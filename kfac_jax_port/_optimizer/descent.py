@@ -97,7 +97,7 @@ class Descent:
         return updates, sizes, state._replace(velocity=velocity, sweeps=sweeps)
 
     def _decaying(self, stacking: Stacking, block: Block, name: str, context: Context) -> jax.Array:
-        """Of a parameter with no sweep: all of it, or without `decay_idle_rows` a table's rows in the batch."""
+        """Of a parameter with no sweep: all, or without `decay_idle_rows` a table's rows in the batch."""
         parameter = context.params[name]
         if self.decay_idle_rows or not block.is_table or name in context.gradients.merged:
             return context.gradients.compacted(name, parameter)
@@ -112,7 +112,7 @@ def with_momentum(
     """Nesterov's, as an average: `matrices`, with those of `stacks` a step ahead; and the next velocity."""
     if not stacks:
         return matrices, velocity
-    old, new, matrices = named(velocity), {}, dict(matrices)
+    old, new, matrices = named(velocity), dict[str, Any](), dict(matrices)
     for name, stack in stacks.items():
         own = beta.astype(stack.block.dtype)
         added = (1 - own) * matrices[name]

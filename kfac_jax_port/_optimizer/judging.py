@@ -1,4 +1,4 @@
-"""Judging each gradient by its norm: whether it is clipped, whether it is noise, and in which unit it is safe."""
+"""Judging each gradient by its norm: whether it is clipped, whether it is noise, and its unit."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ def judge(
     moving: Collection[str],
     beta: Any,
 ) -> tuple[Context, BlockHistory]:
-    """What the rules are given, and the history with this gradient in. `moving` have momentum `beta` first."""
+    """What the rules are given, and the history with this gradient in. `beta` is `moving`'s momentum."""
     (gradients, norms, whitened, due, live, gains, finite), old = findings, state.history
     is_sized = stacking.where(lambda stack: stack.is_sized and options.normalize)
     whitened = jnp.where(finite & is_sized, whitened, 0)
@@ -67,7 +67,9 @@ def judge(
         moved=judged > 0,
         clips=clips,
         fade=sizing.fade(stacking, norms, whitened, state.inverses, old.noise),
-        unit=jnp.where((unit > 0) & stacking.is_measured, unit, 1),
+        unit=jnp.where(
+            (unit > 0) & stacking.is_measured & stacking.where(lambda stack: not stack.is_packed), unit, 1
+        ),
     )
     history = old.after(judged, due.statistics, context.share)
     return context, history._replace(momentum_norm=jnp.where(finite, bound, old.momentum_norm))

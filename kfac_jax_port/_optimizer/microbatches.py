@@ -62,7 +62,7 @@ def empty_tally(stacking: Stacking, params: Leaves) -> Tally:
             lookups[name] = placement.row_zeros(params[name], shape, block.dtype, block.can_grow)
         elif name in wanting:
             gains[name] = placement.zeros_like(params[name], block.dtype)
-    nothing = Measured(stacking.no_statistics, np.zeros(stacking.groups, np.float32))
+    nothing = Measured._make([stacking.no_statistics, np.zeros(stacking.groups, np.float32)])
     return Tally._make([np.int32(0), np.int32(0), nothing, lookups, gains])
 
 

@@ -1,7 +1,7 @@
 """A step's rare work: measuring the statistics, averaging them, and inverting the factors."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from kfac_jax_port._trees import Leaves
 
 class Refreshed(NamedTuple):
     state: KfacState
-    live: Leaves  # as in `Context`
+    live: Any  # as in `Context`; inside the loop, joined
     whitened: jax.Array  # the gradient's norms, by the factors as they now are
     finite: jax.Array  # whether the statistics are too
 
@@ -57,8 +57,11 @@ def refresh(
             due.inverses & found.finite, invert, lambda old: old, found
         )
 
-    rest = {name: getattr(state, name) for name in ("starts", "places", "stacks", "velocity", "sweeps")}
-    first = Refreshed(state._replace(**dict.fromkeys(rest)), joined(evidence.live), due.whitened, due.finite)
+    rest: Leaves = {
+        name: getattr(state, name) for name in ("starts", "places", "stacks", "velocity", "sweeps")
+    }
+    bare = state._replace(starts={}, places={}, stacks={}, velocity=None, sweeps={})
+    first = Refreshed(bare, joined(evidence.live), due.whitened, due.finite)
     _, found = jax.lax.while_loop(lambda x: x[0], turn, ((due.statistics | due.inverses) & due.finite, first))
     live = jax.lax.split(found.live, [0, *(len(evidence.live[name]) for name in stacking.packed)])[1:]
     return found._replace(

@@ -74,7 +74,7 @@ def _entry(key: str) -> Entry:
 
 def layouts(keys: Iterable[str]) -> tuple[Layout, Layout]:
     """From the keys of `KfacState.places`, those of the statistics and of the features."""
-    found = [(tuple(name), Place(*place, tuple(shape))) for name, *place, shape in map(json.loads, keys)]
+    found = [(tuple(name), Place._make([*at, tuple(shape)])) for name, *at, shape in map(json.loads, keys)]
     return Layout({n: x for n, x in found if n[1:]}), Layout({n[0]: x for n, x in found if not n[1:]})
 
 
@@ -97,15 +97,14 @@ def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacSt
     starts, places = jax.tree.map(np.int32, _keys(stacking, normalize))
     counters = [np.int32(0)] * 3 + [np.zeros(len(stacking.rules), x) for x in (np.int32, np.float32)]
 
-    def buckets(layout: Layout, value: int, dtype: Any) -> Buckets:
-        return [np.broadcast_to(np.array(value, dtype(x)), shape) for x, shape in layout.buckets]
-
-    dtypes, ones = {x.name: x.block.dtype for x in stacking.stacks}, np.ones(stacking.groups, stacking.dtype)
-    sides = {stack.name: stack.identities() for stack in stacking.measured}
-    features = buckets(stacking.features, 1, dtypes.get)
-    inverses = Inverses(sides, features, features, ones, ones, ones, 0 * ones)
+    sides, ones = (
+        {s.name: s.identities() for s in stacking.measured},
+        np.ones(stacking.groups, stacking.dtype),
+    )
+    features = stacking.features.join({s.name: s.zeros((s.features,)) + 1 for s in stacking.measured})
+    inverses = Inverses._make([sides, features, features, ones, ones, ones, 0 * ones])
     history = BlockHistory.empty(stacking.groups, stacking.dtype)
-    statistics = buckets(stacking.statistics, 0, lambda name: dtypes[name[0]])
+    statistics = stacking.in_buckets(stacking.no_statistics)
     stacks = {stack.name: stack.init(params) for stack in stacking.stacks}
     return KfacState._make(
         [np.int32(3), starts, places, *counters, history, statistics, inverses, stacks, None, {}]

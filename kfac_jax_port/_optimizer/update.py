@@ -69,9 +69,8 @@ def _directions(
 ) -> tuple[dict[str, Direction], Leaves]:
     """By stack, and the rules' next states."""
     found, after = {}, {}
-    for rule, group in itertools.groupby(stacking.stacks, type):
-        stacks = list(group)
-        for stack, pair in zip(stacks, rule.directions(stacks, matrices, states, context), strict=True):
+    for stacks in (list(group) for _, group in itertools.groupby(stacking.stacks, type)):
+        for stack, pair in zip(stacks, stacks[0].directions(stacks, matrices, states, context), strict=True):
             found[stack.name], after[stack.name] = pair
     return found, after
 

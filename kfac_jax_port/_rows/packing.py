@@ -117,7 +117,7 @@ def _alike(names: Sequence[str], key: _Kind) -> list[list[str]]:
 
 
 def _groups(values: Mapping[str, Any], size: Callable[[Any], int], most: int) -> list[list[str]]:
-    """Names of one dtype in the order of their sizes, which add up to `most` at most. A larger one is alone."""
+    """Names of one dtype, whose sizes add up to `most` at most. A larger one is alone."""
     groups: list[list[str]] = []
     for names in _alike(list(values), lambda name: working_dtype(values[name].dtype)):
         room = -1
@@ -129,10 +129,8 @@ def _groups(values: Mapping[str, Any], size: Callable[[Any], int], most: int) ->
     return groups
 
 
-def _shifted(
-    ids: Sequence[jax.Array], lengths: Sequence[int], starts: Sequence[int], nowhere: int
-) -> jax.Array:
-    """Some tables' ids, joined, each moved to its table's start. Neighbours that have as many share a kernel."""
+def _shifted(ids: Sequence[jax.Array], lengths: Sequence[int], starts: Any, nowhere: int) -> jax.Array:
+    """Some tables' ids, each moved to its table's start. Neighbours that have as many share a kernel."""
     parts = []
     for _, run in itertools.groupby(zip(ids, lengths, starts, strict=False), lambda x: len(x[0])):
         own, *numbers = zip(*run, strict=True)
@@ -150,65 +148,58 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
     is_long = {name: lengths[name] > len(ids[name]) for name in values}
     parts = _alike(sorted(values, key=is_long.__getitem__, reverse=True), lambda x: (kind(x), widths[x]))
     names = [name for part in parts for name in part]
-    tiling = Tiling.of(
-        [min(lengths[name], len(ids[name])) for name in names], [*map(widths.__getitem__, names)]
-    )
-    starts, size = dict(zip(names, tiling.edges, strict=False)), tiling.edges[-1]
-    slots, found, distinct = _search(
-        [name for name in names if is_long[name]], ids, wanted, lengths, tiling.tile
-    )
+    tiling = Tiling.of([min(lengths[x], len(ids[x])) for x in names], [widths[x] for x in names])
+    search = _Search({name: ids[name] for name in names if is_long[name]}, wanted, lengths, tiling.tile)
 
-    matrices, places = [], []
+    matrices, found, distinct, size = [], [], search.distinct(), tiling.edges[-1]
     for part in parts:
-        own, first = tiling.part(names.index(part[0]), names.index(part[-1]) + 1), starts[part[0]]
-        count, targets = own.edges[-1] if part[1:] else own.lengths[0], []
+        first = names.index(part[0])
+        own, start, targets = tiling.part(first, first + len(part)), tiling.edges[first], []
+        count = own.edges[-1] if part[1:] else own.lengths[0]
         long, short = ([name for name in part if is_long[name] == flag] for flag in (True, False))
         if long:
-            targets.append(slots(long))
-            places.append(jnp.where((hits := found(long)) >= 0, first + hits, size))
+            slots, hits = search.slots(long)
+            targets.append(slots)
+            found.append(jnp.where(hits >= 0, start + hits, size))
         if short:
-            ends, edges = [lengths[name] for name in short], own.edges[len(long) :]
+            ends, edges = [lengths[name] for name in short], np.array(own.edges[len(long) : -1])
             targets.append(_shifted([ids[name] for name in short], ends, edges, count))
-            places.append(_shifted([wanted[name] for name in short], ends, [starts[x] for x in short], size))
-            used = jnp.full(count, -1, jnp.int32).at[targets[-1]]
-            used = used.set(jax.lax.concatenate([ids[name] for name in short], 0), mode="drop")
-            distinct |= {
-                name: jax.lax.slice_in_dim(used, at, at + lengths[name])
-                for name, at in zip(short, edges, strict=False)
-            }
+            found.append(_shifted([wanted[name] for name in short], ends, start + edges, size))
+            unused = jnp.full(count, -1, jnp.int32).at[targets[-1]]
+            used = unused.set(jax.lax.concatenate([ids[name] for name in short], 0), mode="drop")
+            distinct |= zip(short, own.split(used)[len(long) :], strict=True)
         rows = [placement.replicate(values[x].rows).reshape(len(ids[x]), widths[x]) for x in part]
-        rows = [x.astype(working_dtype(x.dtype)) for x in rows]
         rows[: len(long)] = own.pad(rows[: len(long)]) if part[1:] else rows[: len(long)]
-        entries, at = jax.lax.concatenate(rows, 0), jax.lax.concatenate(targets, 0)
-        matrices.append(jax.ops.segment_sum(entries, at[: len(entries)], count))
+        entries = jax.lax.concatenate([x.astype(working_dtype(x.dtype)) for x in rows], 0)
+        matrices.append(jax.ops.segment_sum(entries, jax.lax.concatenate(targets, 0)[: len(entries)], count))
     counts, by_table = tuple(map(len, parts)), [distinct[name] for name in names]
-    return Pack(tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(places, 0))
+    return Pack(tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(found, 0))
 
 
-def _search(
-    names: list[str], ids: _Ids, wanted: _Ids, lengths: Mapping[str, int], tile: int
-) -> tuple[Any, Any, dict[str, jax.Array]]:
-    """One search for all long tables, whose ids are laid end to end.
+class _Search:
+    """One search for the first occurrences in all long tables, whose ids are laid end to end."""
 
-    For some neighbouring tables, the two functions give the slots of their entries and of their `wanted` ids,
-    counted from the first table's, or a negative number for none. By table, it also gives its `Merged.ids`.
-    """
-    if not names:
-        return None, None, {}
-    tiling, ends = Tiling(tuple(len(ids[name]) for name in names), tile), [lengths[name] for name in names]
-    *starts, bound = itertools.accumulate(ends, initial=0)
-    keys = _shifted(tiling.pad([ids[name] for name in names], _MOST_IDS), ends, starts, bound)
-    keys = jax.lax.concatenate([keys, _shifted([wanted[name] for name in names], ends, starts, bound)], 0)
-    first, border = first_occurrence(keys, bound=bound), tiling.edges[-1]
-    first = jnp.where((keys < bound) & (first < border), first, -1)
+    def __init__(self, ids: _Ids, wanted: _Ids, lengths: Mapping[str, int], tile: int) -> None:
+        self.ids, self.names, self.tiling = ids, list(ids), Tiling(tuple(map(len, ids.values())), tile)
+        ends, asked, border = [lengths[x] for x in ids], [wanted[x] for x in ids], self.tiling.edges[-1]
+        self.asked = list(itertools.accumulate(map(len, asked), initial=border))
+        if ids:
+            *starts, bound = itertools.accumulate(ends, initial=0)
+            both = self.tiling.pad(list(ids.values()), _MOST_IDS) + asked
+            keys = _shifted(both, ends * 2, starts * 2, bound)
+            first = first_occurrence(keys, bound=bound)
+            self.first = jnp.where((keys < bound) & (first < border), first, -1)
 
-    def cut(edges: Sequence[int]) -> Callable[[list[str]], jax.Array]:
-        def of(own: list[str]) -> jax.Array:
-            start, stop = names.index(own[0]), names.index(own[-1]) + 1
-            return jax.lax.slice_in_dim(first, edges[start], edges[stop]) - tiling.edges[start]
+    def slots(self, names: list[str]) -> tuple[jax.Array, ...]:
+        """Of some neighbours' entries and of their wanted ids, from the first table's on; else negative."""
+        start, stop = self.names.index(names[0]), self.names.index(names[-1]) + 1
+        spans = ((edges[start], edges[stop]) for edges in (self.tiling.edges, self.asked))
+        return tuple(jax.lax.slice_in_dim(self.first, *span) - self.tiling.edges[start] for span in spans)
 
-        return of
-
-    asked = list(itertools.accumulate((len(wanted[name]) for name in names), initial=border))
-    distinct = jnp.where(first[:border] == jnp.arange(border), tiling.join([ids[name] for name in names]), -1)
-    return cut(tiling.edges), cut(asked), dict(zip(names, tiling.split(distinct), strict=True))
+    def distinct(self) -> dict[str, jax.Array]:
+        """By table, its `Merged.ids`."""
+        if not self.ids:
+            return {}
+        ids = self.tiling.join(list(self.ids.values()))
+        ids = jnp.where(self.first[: len(ids)] == jnp.arange(len(ids)), ids, -1)
+        return dict(zip(self.names, self.tiling.split(ids), strict=True))

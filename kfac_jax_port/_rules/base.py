@@ -69,6 +69,7 @@ class Rule(abc.ABC):
 
     def init(self, params: Leaves) -> Any:
         """Its own state. Each array is one for all, one by group, or under the name of a block."""
+        return None
 
     def suits(self) -> bool:
         return any(self.block.kind == request.kind for request in self.kinds)
@@ -105,7 +106,9 @@ class Rule(abc.ABC):
 
     def steps(self, matrix: Any, scales: jax.Array, context: Context) -> Leaves:
         """By parameter, in the form of `Gradients.compact`: each group's direction times its flat scale."""
-        return self.unfold(self.times(matrix, scales), context.starts)
+        leaves = self.unfold(self.times(matrix, scales), context.starts)
+        dense = (name for name, leaf in leaves.items() if leaf.shape == context.params[name].shape)
+        return leaves | {name: context.gradients.compacted(name, leaves[name]) for name in dense}
 
     def squares(self, gradient: Any) -> tuple[jax.Array, Any]:
         """The folded gradient's, as `(groups, features)` or `(groups, 1)`; and their unit, or None for 1."""
@@ -113,9 +116,10 @@ class Rule(abc.ABC):
 
     def from_gradient(self, gradient: Callable[[], Leaves]) -> Any:
         """The statistics that `fisher` takes for a block that no backward pass measures."""
+        return None
 
     def grows_with_loss(self, statistics: Any) -> Any:
-        """For each statistic, whether it has the loss's scale. The others are sums over the layer's inputs."""
+        """For each statistic, whether it has the loss's scale. The others are sums over inputs."""
         return jax.tree.map_with_path(lambda path, _: path[-1].name == "output", statistics)
 
     def part(self, flat: jax.Array) -> jax.Array:
@@ -216,11 +220,7 @@ class MeasuredRule(Rule):
         cut = functools.partial(jax.lax.dynamic_slice_in_dim, matrix, allow_negative_indices=False)
         return {n: x for b in self.blocks for n, x in b.unfold(cut(starts[b.name], b.shape[0])).items()}
 
-    def steps(self, matrix: Any, scales: jax.Array, context: Context) -> Leaves:
-        leaves = super().steps(matrix, scales, context)
-        return {name: context.gradients.compacted(name, leaf) for name, leaf in leaves.items()}
-
-    def squares(self, gradient: jax.Array) -> tuple[jax.Array, Any]:
+    def squares(self, gradient: Any) -> tuple[jax.Array, Any]:
         squares, unit = factors.scaled_squares(gradient, 2)
         return squares if self.features else squares.sum(1, keepdims=True), unit
 

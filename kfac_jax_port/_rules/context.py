@@ -91,7 +91,7 @@ class Context(NamedTuple):
     unit: jax.Array  # what the matrix that a rule gets was divided by, so that no square of it overflows
 
     def totals(self, squares: Leaves) -> tuple[jax.Array, jax.Array]:
-        """From some stacks' squares by feature, the flat sums: plain, and weighted by the features' scales."""
+        """From some stacks' squares by feature, the flat sums: plain, and weighted by `inverses.scales`."""
         pairs, none = (
             zip(self.features.join(squares), self.inverses.scales, strict=True),
             jnp.zeros_like(self.unit),

@@ -59,7 +59,7 @@ def orthogonalize(
             *arguments, cpu=next(branches), default=next(branches)
         )
 
-    found = {}
+    found: dict[str, tuple[jax.Array, ...]] = {}
     for name, (matrix, _, gram) in stacks.items():
         if _is_tall(matrix):
             step = factors.product(halves[name], sides[name])

@@ -53,15 +53,13 @@ def fade(
     roots = stacking.constant(lambda _, block: math.sqrt(math.prod(block.shape[1:])))
     size = jnp.where(stacking.has_input, whitened, norms * jax.lax.rsqrt(inverses.input_mean))
     size, bound = size * jax.lax.rsqrt(inverses.output_mean), factors.root(noise).astype(roots.dtype) * roots
-    # Without factors, the largest gradient of the same loss does. Another head's leaves no error in this one's.
-    unmeasured = [
-        stack for stack in stacking.stacks if stack.is_sized and not isinstance(stack, MeasuredRule)
-    ]
-    terms = stacking.plan.terms if unmeasured else {}
-    for own in dict.fromkeys(terms[stack.name] for stack in unmeasured):
-        beside = stacking.constant(lambda _, block, own=own: bool(own & terms[block.name]), bool)
-        theirs = stacking.constant(lambda s, _, own=own: s in unmeasured and terms[s.name] == own, bool)
-        bound = jnp.where(theirs, jnp.where(beside, norms / roots, 0).max() * roots, bound)
+    # Without factors, the largest gradient of the same term does. Another head's leaves no error in this one.
+    unmeasured = {s.name for s in stacking.stacks if s.is_sized and not isinstance(s, MeasuredRule)}
+    for own in dict.fromkeys(stacking.plan.terms[name] for name in sorted(unmeasured)):
+        terms = stacking.constant(lambda _, block: stacking.plan.terms[block.name], object)
+        theirs = stacking.where(lambda stack: stack.name in unmeasured) & [own == x for x in terms]
+        largest = jnp.where(np.array([bool(own & x) for x in terms]), norms / roots, 0).max()
+        bound = jnp.where(theirs, largest * roots, bound)
     floor = bound * stacking.constant(lambda _, block: _NOISE * np.finfo(block.dtype).eps)
     return jnp.where(size > floor, 1, factors.ratio(jnp.minimum(size, floor), floor) ** 2)
 

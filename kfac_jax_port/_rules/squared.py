@@ -47,9 +47,6 @@ class Squared(Rule):
         change, step = jnp.mean(step**2)[None], step * size_by_parameter(self.block, context)
         return Direction(step, factors.inner(step, step), change), FallbackState({self.name: squares})
 
-    def steps(self, matrix: jax.Array, scales: jax.Array, context: Context) -> Leaves:
-        return {self.name: context.gradients.compacted(self.name, self.times(matrix, scales)[0])}
-
     def from_gradient(self, gradient: Callable[[], Leaves]) -> OutputMoment:
         return OutputMoment(self.block.fold(gradient())[0] ** 2)
 

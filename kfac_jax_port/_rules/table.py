@@ -130,7 +130,8 @@ class Table(MeasuredRule):
             block.name: states[stack.name].rows[block.name]
             for block, stack in zip(blocks, owning, strict=True)
         }
-        steps, numbers = {}, 0
+        steps: Leaves = {}
+        numbers: Any = 0
         for pack in context.gradients.packs:
             owners = _owners(pack, places)
 
@@ -164,7 +165,7 @@ def _owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
 def _row_scales(
     pack: Pack, owners: np.ndarray, squares: jax.Array, old: Row, tables: _Tables, context: Context
 ) -> tuple[jax.Array, Row, jax.Array]:
-    """What each row of `∇ G⁻¹` is multiplied by, and what it keeps; and the numbers of the tables' `Direction`.
+    """What each row of `∇ G⁻¹` is multiplied by and what it keeps, and the numbers of a `Direction`.
 
     A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
     """

@@ -1,0 +1,77 @@
+"""What is compiled, and how it grows with the model. Nothing here is timed."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import kfac_jax_port as kj
+from tests.support import make_step, recommender, recommender_batches, recommender_loss
+
+(BATCH,) = recommender_batches(1)
+SETTINGS = [
+    {"learning_rate": 0.03, "damping": 1.0, "weight_decay": 0.1},
+    {"learning_rate": 0.5, "damping": 0.2, "weight_decay": 1, "momentum": 0.9, "table_scale": 2.0},
+]
+
+
+def program(tx):
+    return (
+        make_step(tx, recommender_loss, sparse=True)
+        .lower(recommender(), tx.init(recommender()), BATCH)
+        .as_text()
+    )
+
+
+def test_other_constant_options_give_the_same_program():
+    """Where JAX passes large constants as arguments, which 0.10 does only with this flag."""
+    first, second = (
+        program(kj.kfac(loss_fn=recommender_loss, example_batch=BATCH, **own)) for own in SETTINGS
+    )
+    assert (first == second) == getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)
+
+
+def test_the_options_are_the_optimizers_own_whichever_made_the_state():
+    slow, fast = (kj.kfac(rate, recommender_loss, BATCH) for rate in (0.01, 0.03))
+    params, state = recommender(), slow.init(recommender())
+    moved = [make_step(tx, recommender_loss, sparse=True)(params, state, BATCH)[0] for tx in (slow, fast)]
+    short, long = (optax.tree.sub(own, params) for own in moved)
+    chex.assert_trees_all_close(long, optax.tree.scale(3, short), atol=1e-6)
+
+
+def test_an_injected_peak_of_a_schedule_gives_the_same_program():
+    def build(peak):
+        return kj.kfac(lambda step: peak * (1 - step / 100), recommender_loss, BATCH)
+
+    assert program(optax.inject_hyperparams(build)(0.03)) == program(optax.inject_hyperparams(build)(0.1))
+
+
+def test_init_compiles_nothing_but_zeros_like_the_parameters(caplog):
+    tx, params = kj.kfac(0.03, recommender_loss, BATCH), recommender(41, 5)
+    with jax.log_compiles():
+        tx.init(params)
+    compiled = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
+    assert 0 < compiled.count("broadcast_in_dim") <= 4  # the kernel's, the bias's and two of the table's
+    assert set(compiled) <= {"broadcast_in_dim", "convert_element_type"}
+
+
+def test_layers_of_new_sizes_add_no_loop_and_no_bookkeeping():
+    def operations(depth):
+        params = [np.ones((8 + layer, 9 + layer), np.float32) for layer in range(depth)]
+
+        def loss_fn(params, x):
+            for kernel in params:
+                x = jnp.tanh(x @ kernel)
+            return kj.losses.l2_loss(x).mean()
+
+        tx = kj.kfac(0.03, loss_fn, x := np.ones((4, 8), np.float32))
+        text = make_step(tx, loss_fn).lower(params, tx.init(params), x).as_text()
+        return [
+            text.count(f"stablehlo.{name} ") + text.count(f"stablehlo.{name}(")
+            for name in ("while", "sqrt", "rsqrt")
+        ]
+
+    assert operations(2) == operations(8)
