@@ -79,29 +79,33 @@ def _tiled(side: HostSide) -> Side:
         )
     what = f"Laying out {size:,} entries in {height:,} {'columns' if side.transposed else 'rows'}"
     check_memory(what, 64 * height + 48 * size, f"{RENUMBER} Else sample or split the matrix.")
-    positions = scipy.sparse.csr_array((np.arange(size), (side.rows, side.columns)), side.shape)
-    lengths = np.diff(positions.indptr)
+    # A value and its weight are sorted as one complex number: gathering them afterwards would miss the cache.
+    pairs = np.empty(size, np.result_type(dtype, np.complex64))
+    pairs.real, pairs.imag = side.values, side.weights
+    by_row = scipy.sparse.csr_array((pairs, (side.rows, side.columns)), side.shape)
+    lengths = np.diff(by_row.indptr)
     tiles = -(-lengths // TILE)
     offsets: Any = np.concatenate([[0], np.cumsum(tiles)])
     capacity = _capacity(int(offsets[-1]), side.shape)
     chunk_tiles = min(side.chunk_tiles, max(capacity, default_chunk_tiles()))  # more would be all padding
     capacity += chunk_tiles
-    places = np.arange(size) + np.repeat(offsets[:-1] * TILE - positions.indptr[:-1], lengths)
+    spans = np.stack([lengths, tiles * TILE - lengths], axis=1).ravel()  # each row's entries and padding
+    stored = np.repeat(np.tile([True, False], height), spans)
 
     def tiled(entries: np.ndarray, padding: int, dtype: Any) -> Any:
         array = np.full(capacity * TILE, padding, dtype)
-        array[places] = entries
+        array[: len(stored)][stored] = entries
         return array.reshape(capacity, TILE)
 
     owners: Any = np.repeat(np.arange(height + 1, dtype=np.int32), np.diff(offsets, append=capacity))
-    weights = tiled(side.weights[positions.data], 0, dtype)
+    weights = tiled(by_row.data.imag, 0, dtype)
     gains: Any = np.bincount(owners, np.einsum("tw->t", weights))[:height]
     numbers: Any = jax.tree.map(lambda x: np.asarray(x, dtype), (side.stated, side.default_regularization))
     return Side(
         offsets=offsets.astype(np.int32),
         owners=owners,
-        columns=tiled(positions.indices, -1, np.int32),
-        values=tiled(side.values[positions.data], 0, dtype),
+        columns=tiled(by_row.indices, -1, np.int32),
+        values=tiled(by_row.data.real, 0, dtype),
         weights=weights,
         gains=gains.astype(dtype),
         stated=numbers[0],
