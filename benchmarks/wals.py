@@ -163,10 +163,11 @@ def tenfold(train: scipy.sparse.csr_matrix) -> list[scipy.sparse.csr_array]:
     ]
 
 
-def scale(train: scipy.sparse.csr_matrix, rank: int, repeats: int) -> None:
-    def sweep(factors: wals.Factors, problem: wals.Problem) -> wals.Factors:
-        return wals.update_cols(wals.update_rows(factors, problem), problem)
+def sweep(factors: wals.Factors, problem: wals.Problem) -> wals.Factors:
+    return wals.update_cols(wals.update_rows(factors, problem), problem)
 
+
+def scale(train: scipy.sparse.csr_matrix, rank: int, repeats: int) -> None:
     print("\n| shape | entries | s a sweep | CPU s a sweep | problem and factors, MB | working memory, MB |")
     print("|---|---|---|---|---|---|")
     for matrix in train, *tenfold(train):
