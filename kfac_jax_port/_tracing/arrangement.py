@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_jax_port._tracing.views import Axis, Run, in_storage_order, moving, size_of
+from kfac_jax_port._tracing.views import Axis, Run, in_storage_order, moving, permuted, size_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,20 +24,34 @@ class Arrangement:
 
         Columns that a slice of the parameter left out are zero. Groups that it left out are absent.
         """
-        depth = len(self.loops)
-        box = [slice(at, at + size_of(axis)) for at, axis in zip(self.starts, self.axes, strict=True)]
-        array = jnp.moveaxis(array[(..., *box)], range(depth), range(-depth, 0))
+        return self._arranged(array, has_groups=True)
+
+    def matrix(self, array: jax.Array) -> jax.Array:
+        """The same as `(rows, columns)`, where there are no groups."""
+        return self._arranged(array, has_groups=False)
+
+    def _arranged(self, array: jax.Array, has_groups: bool) -> jax.Array:
+        # Each operation takes time to trace and lower, so those that would change nothing are left out.
+        depth, box = len(self.loops), tuple(map(size_of, self.axes))
+        if array.shape[depth:] != box:
+            array = array[(..., *(slice(at, at + size) for at, size in zip(self.starts, box, strict=True)))]
+        if depth:
+            array = jnp.moveaxis(array, range(depth), range(-depth, 0))
         runs = [run for axis in (*self.axes, *self.loops) for run in axis]
-        flipped = [index for index, run in enumerate(runs) if run.flipped]
-        array = jnp.flip(array.reshape([run.size for run in runs]), flipped)
+        sizes = [run.size for run in runs]
+        if flipped := [index for index, run in enumerate(runs) if run.flipped]:
+            array = jnp.flip(array.reshape(sizes), flipped)
         groups = [run for run in in_storage_order(self.groups) if run in runs]
         columns = in_storage_order(run for run in moving(tuple(runs)) if run not in groups)
         rows = [index for index, run in enumerate(runs) if not run.stride]
-        array = array.transpose([*map(runs.index, groups), *rows, *map(runs.index, columns)])
-        array = array.reshape(size_of(groups), size_of(runs[i] for i in rows), *(run.size for run in columns))
-        if any(run.size < run.full for run in columns):
-            array = jnp.pad(array, [(0, 0), (0, 0), *((r.start, r.full - r.start - r.size) for r in columns)])
-        return array.reshape(*array.shape[:2], math.prod(run.full for run in columns))
+        order = [*map(runs.index, groups), *rows, *map(runs.index, columns)]
+        leading = [size_of(groups)] * has_groups + [size_of(runs[i] for i in rows)]
+        shape = (*leading, math.prod(run.full for run in columns))
+        if all(run.size == run.full for run in columns):
+            return permuted(array, sizes, order, shape)
+        array = permuted(array, sizes, order, (*leading, *(run.size for run in columns)))
+        margins = [(run.start, run.full - run.start - run.size) for run in columns]
+        return jnp.pad(array, [(0, 0)] * len(leading) + margins).reshape(shape)
 
     @property
     def examples(self) -> int:

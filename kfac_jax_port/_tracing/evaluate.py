@@ -1,6 +1,7 @@
 """Running a program again, with probes added to some values and others handed back."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import collections
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,15 @@ Values = dict[Value, Any]
 def zeros(value: Value, skip: int = 0) -> jax.Array:
     """Zeros for a value in every iteration of the scans around it, but for the outer `skip`."""
     aval = value.aval if (outer := _outer_sharding(value)) is None else value.aval.update(sharding=outer)
-    return jax.lax.broadcast(ad.zeros_like_aval(aval), value.body.loops[skip:])
+    array, loops = ad.zeros_like_aval(aval), value.body.loops[skip:]
+    return jax.lax.broadcast(array, loops) if loops else array
+
+
+def zeros_for(values: Sequence[Value]) -> list[jax.Array]:
+    """Zeros for each of `values`. Those of one type share an array."""
+    keys = [(value.aval, value.body.loops) for value in values]
+    arrays = {key: zeros(value) for key, value in dict(zip(keys, values, strict=True)).items()}
+    return [arrays[key] for key in keys]
 
 
 def _outer_sharding(value: Value) -> jax.NamedSharding | None:
@@ -26,18 +35,16 @@ def _outer_sharding(value: Value) -> jax.NamedSharding | None:
 
     JAX 0.10 puts every lookup that has an `out_sharding` there.
     """
-    own, body = value.aval.sharding.mesh, value.body
-    while body.parent:
-        body = body.parent
-    for mesh in (argument.aval.sharding.mesh for argument in body.inputs):
-        if mesh.explicit_axes and not own.empty and own != mesh:
+    own = value.aval.sharding.mesh
+    for mesh in value.body.explicit_meshes:
+        if not own.empty and own != mesh:
             return jax.NamedSharding(mesh, jax.P(*[None] * len(value.shape)))
     return None
 
 
 def _probed(result: Any, probe: Any, value: Value) -> Any:
     if _outer_sharding(value) is None:
-        return result + probe
+        return jax.lax.add(result, probe)
     with jax.sharding.use_abstract_mesh(value.aval.sharding.mesh):
         return result + jax.sharding.reshard(probe, value.aval.sharding)
 
@@ -56,7 +63,7 @@ def evaluate(
     taken are zero. Without `effects`, what no wanted value needs, such as printing, is left out, and the
     caller's references keep their values.
     """
-    run = _Run(program, wanted, effects)
+    run = _Run(program, wanted, probes, effects)
     return run.body(program.body, [program.arguments[value] for value in program.body.inputs], probes)[1]
 
 
@@ -73,12 +80,15 @@ def probed_function(
         taps = evaluate(program, [*outputs, *tapped], dict(zip(every, probes, strict=True)))
         return [taps[value] for value in outputs], [taps[value] for value in tapped]
 
-    return run, [zeros(value) for value in every]
+    return run, zeros_for(every)
 
 
 class _Run:
-    def __init__(self, program: Program, wanted: Collection[Value], effects: bool) -> None:
-        self.program, self.wanted, self.effects = program, list(dict.fromkeys(wanted)), effects
+    def __init__(
+        self, program: Program, wanted: Iterable[Value], probed: Iterable[Value], effects: bool
+    ) -> None:
+        self.program, self.effects = program, effects
+        self.wanted, self.probed = _by_body(wanted), _by_body(probed)
 
     def body(self, body: Body, args: Sequence[Any], probes: Mapping[Value, Any]) -> tuple[list[Any], Values]:
         values: Values = {}
@@ -105,14 +115,14 @@ class _Run:
                 else:
                     results = operands if self._casts_a_table(step) else _apply(step, operands)
             write(step.outputs, results)
-        taps = {value: _tapped(read(value), value) for value in self.wanted if value.body is body}
+        taps = {value: _tapped(read(value), value) for value in self.wanted[body] if value.body is body}
         return [read(value) for value in body.outputs] if body.parent else [], nested | taps
 
     def _needed(self, body: Body) -> list[Step]:
         if self.effects:
             return body.steps
         visible = [*body.outputs, *(value for value in body.inputs if value.is_mutable)]
-        needed = {*self.wanted, *(visible if body.parent else ())}
+        needed = {*self.wanted[body], *(visible if body.parent else ())}
         steps = []
         for step in reversed(body.steps):
             if not needed.isdisjoint(step.written) or _within(step, self.wanted):
@@ -132,7 +142,7 @@ class _Run:
         return not (widens and upstream([table]) & self.program.differentiated)
 
     def _nested(self, step: Step, operands: list[Any], probes: Mapping[Value, Any]) -> tuple[Any, Values]:
-        probed, tapped = _within(step, probes), _within(step, self.wanted)
+        probed, tapped = _within(step, self.probed), _within(step, self.wanted)
         inner = [probes[value] for value in probed]
 
         def call(body: Body, args: Sequence[Any], inner: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -175,8 +185,19 @@ def _branch(step: Step, branches: list[Any], operands: list[Any], inner: list[An
     return jax.lax.platform_dependent(operands[1:], inner, **chosen)
 
 
-def _within(step: Step, values: Collection[Value]) -> list[Value]:
-    return [value for body in step.bodies for value in values if body.contains(value)]
+def _by_body(values: Iterable[Value]) -> dict[Body, list[Value]]:
+    """For each body, the values that lie in it at any depth."""
+    found = collections.defaultdict(list)
+    for value in dict.fromkeys(values):
+        body: Body | None = value.body
+        while body:
+            found[body].append(value)
+            body = body.parent
+    return found
+
+
+def _within(step: Step, values: Mapping[Body, list[Value]]) -> list[Value]:
+    return [value for body in step.bodies for value in values[body]]
 
 
 def _as_array(result: Any, value: Value) -> Any:

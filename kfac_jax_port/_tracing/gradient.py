@@ -12,12 +12,13 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
 from kfac_jax_port._rows import RowSparse
 from kfac_jax_port._tracing.boundary import too_wide
-from kfac_jax_port._tracing.evaluate import evaluate, zeros
+from kfac_jax_port._tracing.evaluate import evaluate, zeros_for
 from kfac_jax_port._tracing.follow import find_uses
+from kfac_jax_port._tracing.linear import times
 from kfac_jax_port._tracing.program import Program, Value, trace, upstream
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
 from kfac_jax_port._tracing.views import Folding
-from kfac_jax_port._trees import PyTree, Split, crosses_jit, is_array, named, replace
+from kfac_jax_port._trees import PyTree, Split, concatenated, crosses_jit, is_array, named, replace
 
 
 def why_dense(parameter: Value, uses: Sequence[Use]) -> str | None:
@@ -99,6 +100,12 @@ def check_data_parallel(program: Program) -> None:
             )
 
 
+@jax.jit
+def _in_range(ids: jax.Array, rows: jax.Array, length: int) -> jax.Array:
+    """Under `jit`, all tables of one width share a trace."""
+    return jnp.where(ids[:, None] < length, rows, 0)
+
+
 def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
     useful, axis_name = upstream([program.loss]), program.axis_name
     tables: dict[str, list[Lookup]] = {
@@ -117,11 +124,11 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
         wanted = [*program.body.outputs, *tapped]
         taps = evaluate(moved, wanted, dict(zip(probed, probes, strict=True)), effects=True)
         loss, *aux = (taps[value] for value in program.body.outputs)
-        return loss * placement.share_of_mean(loss, axis_name), (aux, [taps[value] for value in tapped])
+        return times(loss, placement.share_of_mean(loss, axis_name)), (aux, [taps[value] for value in tapped])
 
     weights = [program.arguments[value] for value in dense.values()]
     (loss, (aux, taps)), (dense_grads, cotangents) = jax.value_and_grad(run, (0, 1), has_aux=True)(
-        weights, [zeros(value) for value in probed]
+        weights, zeros_for(probed)
     )
     grads: dict[str, Any] = dict(zip(dense, placement.sum_across(dense_grads, axis_name), strict=True))
 
@@ -130,15 +137,14 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
         result = {}
         for name, uses in tables.items():
             aval = program.params[name].aval
-            ids, rows = [jnp.zeros(0, jnp.int32)], [jnp.zeros((0, *aval.shape[1:]), aval.dtype)]
+            (length, *row), parts = aval.shape, []
             for use in uses:
-                found = use.entries(values).ids
-                gradients = use.entry_gradients(values, at[use.output]).astype(aval.dtype)
-                gradients = jnp.where(found[:, None] < aval.shape[0], gradients, 0)
-                gradients = gradients.reshape(len(found), *aval.shape[1:])
-                ids.append(placement.concatenate_across(found, axis_name, like=gradients))
-                rows.append(placement.concatenate_across(gradients, axis_name, like=gradients))
-            result[name] = RowSparse(jnp.concatenate(ids), jnp.concatenate(rows), aval.shape[0])
+                ids, rows = use.entries(values).ids, use.entry_gradients(values, at[use.output])
+                rows = _in_range(ids, rows.astype(aval.dtype), length).reshape(len(ids), *row)
+                parts.append(placement.concatenate_across((ids, rows), axis_name, like=rows))
+            parts = parts or [(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), aval.dtype))]
+            ids, rows = concatenated(parts)
+            result[name] = RowSparse(ids, rows, length)
         return result
 
     grads |= placement.auto_sharded(rows_of, taps, cotangents)

@@ -19,6 +19,10 @@ def widened(array: jax.Array) -> jax.Array:
     return array.astype(working_dtype(array.dtype))
 
 
+def times(array: jax.Array, gain: float) -> jax.Array:
+    return array if gain == 1 else array * gain
+
+
 def over_loops(fn: Callable[..., Any], value: Value, out_axes: int = 0) -> Callable[..., Any]:
     """Maps `fn` over the scans around `value`. With `out_axes=-1` their axes come last, in order."""
     for depth in range(len(value.body.loops)):
@@ -43,7 +47,7 @@ def kernel_layer(
         kind,
         Folding.of(after.groups, columns(before), columns(after)),
         (operand,),
-        lambda taps: before(widened(over_loops(prepare, operand)(taps[operand]))) * view.gain,
+        lambda taps: times(before(widened(over_loops(prepare, operand)(taps[operand]))), view.gain),
         lambda _, cotangent: after(widened(cotangent)),
         after,
     )
@@ -100,7 +104,7 @@ def elementwise(view: View, output: Value, multipliers: tuple[Value, ...] = ()) 
     after = Arrangement(view.axes, view.starts, view.loops, groups)
 
     def gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
-        cotangent = widened(cotangent) * view.gain
+        cotangent = times(widened(cotangent), view.gain)
         for value in multipliers:
             cotangent = over_loops(jnp.multiply, output)(cotangent, taps[value])
         return after(cotangent)

@@ -1,6 +1,7 @@
 """Reading a gather, a slice or a bag as a lookup in a table."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port._rows import take_rows, widen
 from kfac_jax_port._tracing.arrangement import Arrangement
-from kfac_jax_port._tracing.linear import elementwise, over_loops, widened
+from kfac_jax_port._tracing.linear import elementwise, over_loops, times, widened
 from kfac_jax_port._tracing.program import Step, Value
 from kfac_jax_port._tracing.uses import Entries, Features, Lookup, Taps
 from kfac_jax_port._tracing.views import Axis, Folding, Run, View, moving, repeats, size_of
@@ -25,6 +26,12 @@ class _Table:
         self.along = [i for i in range(len(view.axes)) if i not in indexed]
         self.folding = Folding.of((), self.index_runs, moving(*(view.axes[i] for i in self.along)))
         self.repeats = repeats(*(view.axes[i] for i in self.along))
+
+    def is_plain(self, length: int) -> bool:
+        """Whether one axis, of this length, holds all the rows in order, so that a coordinate is an id."""
+        (axis, *others), view = (self.view.axes[i] for i in self.indexed), self.view
+        in_order = len(axis) == 1 and axis[0].whole and axis[0].size == length == self.folding.shape[1]
+        return bool(in_order and moving(axis) and view.gain and not (others or self.output.body.parent))
 
     def _offset(self, axis: Axis, coordinate: Any) -> Any:
         total = 0
@@ -69,7 +76,7 @@ class _Table:
         return Features(tuple(places), shape, axes, starts, self.view.gain) if self.view.gain else None
 
     def gradients(self, after: Arrangement) -> Callable[[Taps, jax.Array], jax.Array]:
-        return lambda _, cotangent: after(widened(cotangent))[0] * self.view.gain
+        return lambda _, cotangent: times(after.matrix(widened(cotangent)), self.view.gain)
 
 
 def _coordinate(shape: Sequence[int], axis: int) -> jax.Array:
@@ -78,12 +85,20 @@ def _coordinate(shape: Sequence[int], axis: int) -> jax.Array:
 
 def examples_of(rows: jax.Array, count: int, examples: int) -> jax.Array:
     """Each row's example, where `count` rows are shared out evenly. An empty batch has none of either."""
-    return rows // max(count // max(examples, 1), 1)
+    each = count // max(examples, 1)
+    return rows // each if each > 1 else rows
 
 
 def _one_hot(ids: jax.Array, examples: int) -> Entries:
     rows = jnp.arange(ids.size, dtype=jnp.int32)
     return Entries(ids.ravel(), jnp.ones(ids.size, jnp.float32), rows, examples_of(rows, ids.size, examples))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _plain_entries(ids: jax.Array, length: int, clips: bool, examples: int) -> Entries:
+    """For int32 ids. The length is an operand, so that all tables share one trace and one lowering."""
+    ids = jnp.clip(ids, 0, length - 1) if clips else jnp.where((ids >= 0) & (ids < length), ids, length)
+    return _one_hot(ids, examples)
 
 
 class _Window(NamedTuple):
@@ -117,6 +132,15 @@ def _window(step: Step) -> _Window:
     return _Window(params["slice_sizes"], places, {axis: batch[i] for axis, i in mapped}, starts, clips)
 
 
+def _takes_rows(step: Step, axis: int) -> bool:
+    """Whether it is a gather of one slice along `axis` for each of its ids, which are int32."""
+    if step.name != "gather" or step.inputs[1].aval.dtype != jnp.int32:
+        return False
+    return (
+        step.params["dimension_numbers"].start_index_map == (axis,) and step.params["slice_sizes"][axis] == 1
+    )
+
+
 def gather(step: Step, view: View) -> Lookup | str:
     """The use of `view` as the operand of a `gather`, a `dynamic_slice` or a `slice`."""
     window, shape, output = _window(step), step.inputs[0].shape, step.outputs[0]
@@ -144,12 +168,17 @@ def gather(step: Step, view: View) -> Lookup | str:
         ]
         return coordinates, valid
 
+    length = shape[indexed[0]]
+    is_plain = _takes_rows(step, indexed[0]) and table.is_plain(length)
+
     def entries(taps: Taps) -> Entries:
+        if is_plain:
+            return _plain_entries(taps[step.inputs[1]], length, window.clips, after.examples)
         return _one_hot(table.ids(locate, taps, step.inputs[1:]), after.examples)
 
     operands, gradients = (output.body.ran, *step.inputs[1:]), table.gradients(after)
     counts = (math.prod(entry_shape) * math.prod(output.body.loops), after.examples)
-    readers = (operands, entries, gradients, lambda array: after(array)[0])
+    readers = (operands, entries, gradients, after.matrix)
     features = table.features(places)
     return Lookup(view.name, output, "lookup", table.folding, *readers, *counts, gradients, features=features)
 
@@ -173,10 +202,15 @@ def bag(step: Step, view: View) -> Lookup | str:
         return weights, rows
 
     def entries(taps: Taps) -> Entries:
-        found = table.ids(lambda ids: ([ids], ids < source.shape[0]), taps, [ids])
+        if table.is_plain(source.shape[0]):
+            found = widen(taps[ids], source.shape[0])
+        else:
+            found = table.ids(lambda ids: ([ids], ids < source.shape[0]), taps, [ids])
         values, rows = over_loops(describe, output, -1)(*(taps[value] for value in (weights, *bags)))
-        iteration = jnp.arange(iterations, dtype=jnp.int32).reshape(output.body.loops)
-        return Entries(found.ravel(), values.ravel(), (rows * iterations + iteration).ravel(), rows.ravel())
+        rows = examples = rows.ravel()
+        if iterations > 1:
+            rows = examples * iterations + jax.lax.rem(_coordinate(rows.shape, 0), jnp.int32(iterations))
+        return Entries(found.ravel(), values.ravel(), rows, examples)
 
     def pull_back(cotangent: jax.Array, whole: Any, ids: jax.Array, *rest: jax.Array) -> jax.Array:
         shape = (*ids.shape, source.shape[1])
@@ -195,7 +229,7 @@ def bag(step: Step, view: View) -> Lookup | str:
         (output.body.ran, *step.inputs[1:]),
         entries,
         table.gradients(after),
-        lambda array: after(array)[0],
+        after.matrix,
         pooling.num_bags * iterations,
         pooling.num_bags,
         entry_gradients,
@@ -239,7 +273,7 @@ def position(view: View, output: Value, width: int) -> Lookup | None:
         return jax.lax.collapse(after(array).swapaxes(0, 1), 0, 2)
 
     def gradients(_: Taps, cotangent: jax.Array) -> jax.Array:
-        return by_rows(widened(cotangent)) * view.gain
+        return times(by_rows(widened(cotangent)), view.gain)
 
     def entries(taps: Taps) -> Entries:
         ids = jnp.where(taps[output.body.ran].any(), jnp.tile(groups, count), folding.shape[1])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -57,7 +58,7 @@ class Value:
         """A reference, or anything else that is no array: a step that takes it may write to it."""
         return not isinstance(self.aval, jax.core.ShapedArray)
 
-    @property
+    @functools.cached_property
     def has_gradient(self) -> bool:
         return self.is_mutable or core.primal_dtype_to_tangent_dtype(self.aval.dtype) != jax.dtypes.float0
 
@@ -97,6 +98,12 @@ class Step:
         return [*self.outputs, *(value for value in self.inputs if value.is_mutable)]
 
     @functools.cached_property
+    def offsets(self) -> list[int]:
+        """Where each part of a `concatenate` or a `split` begins."""
+        parts, axis = (self.outputs, "axis") if self.name == "split" else (self.inputs, "dimension")
+        return [0, *itertools.accumulate(value.shape[self.params[axis]] for value in parts)]
+
+    @functools.cached_property
     def callee(self) -> "Body | None":
         """What a call that stays whole computes. It is there to be read, and is never run."""
         if self.name not in (*_CALLS, *_CUSTOM) or any(value.is_mutable for value in self.inputs):
@@ -118,11 +125,14 @@ class Body:
         self.steps: list[Step] = []
         self.ran = _constant(True, jax.typeof(True), self)  # reads as false in a branch not taken
 
-    def contains(self, value: Value) -> bool:
-        body: Body | None = value.body
-        while body is not None and body is not self:
-            body = body.parent
-        return body is self
+    @functools.cached_property
+    def explicit_meshes(self) -> list[Any]:
+        """Those of the whole program's arguments."""
+        if self.parent:
+            return self.parent.explicit_meshes
+        return [
+            mesh for mesh in dict.fromkeys(x.aval.sharding.mesh for x in self.inputs) if mesh.explicit_axes
+        ]
 
     def walk(self) -> Iterator[Step]:
         for step in self.steps:

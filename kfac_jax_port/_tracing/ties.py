@@ -151,7 +151,7 @@ def _links(step: Step, side: int, result: Value) -> list[Link]:
         return [Link(axis, axis, params["start_indices"][axis]) for axis in axes if strides[axis] == 1]
     if name in ("concatenate", "split"):
         along = params["dimension" if name == "concatenate" else "axis"]
-        shift = sum(value.shape[along] for value in (*step.inputs[:side], *step.outputs[:index]))
+        shift = step.offsets[side + index]
         return [Link(axis, axis, shift * (axis == along)) for axis in axes]
     if name == "dot_general":
         contracting, batch = params["dimension_numbers"]

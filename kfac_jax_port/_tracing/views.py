@@ -1,6 +1,7 @@
 """Views: how the elements of a traced value map onto those of a parameter."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -55,6 +56,12 @@ def repeats(*axes: Axis) -> bool:
 
 def in_storage_order(runs: Iterable[Run]) -> list[Run]:
     return sorted(runs, key=lambda run: -run.stride)
+
+
+def permuted(array: jax.Array, sizes: Sequence[int], order: Sequence[int], shape: Sequence[int]) -> jax.Array:
+    """`array.reshape(sizes).transpose(order).reshape(shape)`, by one reshape if no element moves."""
+    long = [axis for axis in order if sizes[axis] > 1]
+    return (array if long == sorted(long) else array.reshape(sizes).transpose(order)).reshape(shape)
 
 
 def _coalesce(runs: Sequence[Run]) -> list[Run]:
@@ -200,7 +207,7 @@ class Folding:
         axes = View.of("", shape).axes
         return cls.of(inputs=moving(*axes[:1]), outputs=moving(*axes[1:]))
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         pairs = list(zip(self.sizes, self.roles, strict=True))
         return tuple(math.prod(size for size, own in pairs if own == role) for role in _ROLES)
@@ -214,8 +221,8 @@ class Folding:
         return sorted(range(len(self.roles)), key=lambda index: _ROLES.index(self.roles[index]))
 
     def fold(self, array: jax.Array) -> jax.Array:
-        return array.reshape(self.sizes).transpose(self._order()).reshape(self.shape)
+        return permuted(array, self.sizes, self._order(), self.shape)
 
     def unfold(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
         order = self._order()
-        return matrices.reshape([self.sizes[i] for i in order]).transpose(np.argsort(order)).reshape(shape)
+        return permuted(matrices, [self.sizes[i] for i in order], np.argsort(order).tolist(), shape)

@@ -102,7 +102,7 @@ def _added_up(at: Passage) -> Sums | None:
 
 def _joined(at: Passage) -> Sums | None:
     axis = at.params["dimension"]
-    start = sum(value.shape[axis] for value in at.step.inputs[: at.side])
+    start = at.step.offsets[at.side]
 
     def back(_: Taps, cotangent: jax.Array) -> jax.Array:
         return cotangent[..., start : start + tied_size(at.first.ties)]

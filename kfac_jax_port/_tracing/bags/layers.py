@@ -13,7 +13,7 @@ from kfac_jax_port._tracing.arrangement import Arrangement
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.sums import Stage, Sums
-from kfac_jax_port._tracing.linear import widened
+from kfac_jax_port._tracing.linear import times, widened
 from kfac_jax_port._tracing.lookups import examples_of
 from kfac_jax_port._tracing.ties import in_groups, of_axes, tied_last, untied_shape
 from kfac_jax_port._tracing.uses import Entries, Lookup, Taps
@@ -86,7 +86,7 @@ def as_bag(end: Sums, like: Lookup) -> Lookup:
         matrix = tied_last(widened(cotangent), end.ties)
         for own in reversed(end.maps):
             matrix = in_groups(functools.partial(own.back, taps), matrix, own.varies, end.ties)
-        return columns(in_order(matrix).reshape(count, *features.shape))[0] * features.gain
+        return times(columns.matrix(in_order(matrix).reshape(count, *features.shape)), features.gain)
 
     def entry_gradients(taps: Taps, cotangent: jax.Array) -> jax.Array:
         found = entries(taps)

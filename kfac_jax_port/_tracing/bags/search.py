@@ -68,6 +68,7 @@ class _Search:
                     self.before[user].append(value)
         self.order = list(graphlib.TopologicalSorter({x: self.before[x] for x in self.after}).static_order())
         self.stops = {value for value, users in self.after.items() if not users}
+        self.known: dict[Hashable, Sums | None] = {}  # by value and parents, which most passes share
         self.reached = self._follow(self.stops)[0]
 
     def _linear_users(self, value: Value) -> list[Value]:
@@ -111,12 +112,13 @@ class _Search:
         found: dict[Value, Sums] = {}
         flowing: dict[Value, Sums] = {}
         for value in self.order:
-            parents, step = [flowing[x] for x in self.before[value] if x in flowing], value.producer
-            sums = self.starts.get(value)
-            if parents and step and not step.bodies:
-                sums = after_step(step, value, flowing)
-            elif parents:
-                sums = _crossed(value, parents)
+            parents = [flowing[x] for x in self.before[value] if x in flowing]
+            if (key := (value, *parents)) not in self.known and parents:
+                if (step := value.producer) and not step.bodies:
+                    self.known[key] = after_step(step, value, flowing)
+                else:
+                    self.known[key] = _crossed(value, parents)
+            sums = self.known[key] if parents else self.starts.get(value)
             if sums and (sums.is_exact or not self.exact):
                 found[value] = sums
                 if value not in stops:
