@@ -19,7 +19,7 @@ from benchmarks.wals import OPTIONS, sweep, tenfold
 from kfac_jax_port import wals
 
 RANK, SWEEPS, CHUNK = 64, 2, 4096
-TABLES, STEPS = [(100_000, 32), (10_000, 16)], 96  # the steps of a turn hold whole periods of refreshes
+TABLES, STEPS = [(100_000, 32)], 96  # the steps of a turn hold whole periods of refreshes
 FEW = 8  # steps in a control's turn, as they all take equally long
 
 
@@ -103,7 +103,7 @@ def step_table(size: int, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
-    parser.add_argument("--entries", type=int, default=200_000, help="of the smaller matrix")
+    parser.add_argument("--entries", type=int, default=150_000, help="of the smaller matrix")
     parser.add_argument("--batch", type=int, default=512, help="the smaller batch's size")
     parser.add_argument("--rounds", type=int, default=3, help="after one that compiles; the median counts")
     args = parser.parse_args()
