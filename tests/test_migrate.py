@@ -152,7 +152,7 @@ def test_another_stacking_needs_no_new_format(monkeypatch):
     together = halfway()["state"][1].inverses.sides["items"]
     np.testing.assert_array_equal(stacks["users"].output[0], together.output[1])
     chex.assert_trees_all_equal(kj.migrate(apart, fresh(EVERY, every_kind())), halfway())
-    with pytest.raises(ValueError, match=r"'items'.*migrate"):
+    with pytest.raises(ValueError, match=r"'users'.*migrate"):
         advance(EVERY_STEP, apart, with_gain(AFTER))
 
 

@@ -56,7 +56,12 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         own, source = below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
         wanted = below(target, root)
         parts = by_stack.cut(wanted)
-        filled = by_stack.joined(refilled(_in_format_3(own, parts), parts, growth), wanted)
+        filled = refilled(_in_format_3(own, parts), parts, growth)
+        for path in (
+            path for path in parts if path[:3:2] == ("stacks", "statistics")
+        ):  # before a bucket hides whose it is
+            _check_dtype(filled[path], parts[path], name_of(path[1:]))
+        filled = by_stack.joined(filled, wanted)
         values |= {root + path: x for path, x in filled.items()}
     reader, others = Reader(source), {path: leaf for path, leaf in target.items() if path not in values}
     values |= growth.filled({path: reader.take(path, name_of(path)) for path in others}, others)
@@ -102,14 +107,18 @@ def _in_format_3(stored: Flat, like: Flat) -> Flat:
     return with_biases_anew(from_format_2(stored), like) if below(stored, FORMAT_2) else by_stack.cut(stored)
 
 
-def _placed(value: Any, like: Any, name: str) -> Any:
-    if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        return value
+def _check_dtype(value: Any, like: Any, name: str) -> None:
     if getattr(value, "dtype", like.dtype) != like.dtype:
         raise ValueError(
             f"{name!r} is {value.dtype} in `stored`, and {like.dtype} in `like`. Build `like` from "
             "parameters of the stored run's dtype, and with its setting of `jax_enable_x64`."
         )
+
+
+def _placed(value: Any, like: Any, name: str) -> Any:
+    if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return value
+    _check_dtype(value, like, name)
     if isinstance(like, np.ndarray):
         return np.asarray(value, like.dtype)
     if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too

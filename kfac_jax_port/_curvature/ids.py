@@ -11,7 +11,7 @@ from kfac_jax_port._curvature import lookups
 from kfac_jax_port._curvature.estimators import loss_weights
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._tracing import Lookup, Taps
-from kfac_jax_port._tracing.evaluate import evaluate, zeros
+from kfac_jax_port._tracing.evaluate import evaluate, zeros_for
 from kfac_jax_port._tracing.masks import Masks, is_masked
 from kfac_jax_port._tracing.terms import example_losses
 from kfac_jax_port._trees import concatenated
@@ -63,7 +63,7 @@ def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], e
     uses = {name: [use for use in plan.layers[name] if isinstance(use, Lookup)] for name in tables}
     tapped = [value for own in uses.values() for use in own for value in use.operands]
     taps, axis_name = evaluate(plan.program, tapped, {}), plan.program.axis_name
-    likes = {name: [zeros(use.output) for use in own] for name, own in uses.items()}
+    likes = {name: zeros_for([use.output for use in own]) for name, own in uses.items()}
 
     def inside(arrays: list[Any], likes: Any, empty: Any, *args: Any) -> dict[str, Any]:
         values, found = dict(zip(tapped, arrays, strict=True)), {}

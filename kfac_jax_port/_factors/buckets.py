@@ -99,7 +99,9 @@ class Layout:
     def constant(self, value: Callable[[Any], Any], dtype: Any = None) -> list[np.ndarray]:
         """By bucket, for each row the `value` of its member's name."""
         return [
-            np.repeat(np.array([*map(value, names)], dtype), [self.places[name].shape[0] for name in names])
+            np.repeat(
+                np.array([*map(value, names)], dtype), [self.places[name].shape[0] for name in names], 0
+            )
             for names in self.members
         ]
 

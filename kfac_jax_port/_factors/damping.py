@@ -43,12 +43,12 @@ class Inverses(NamedTuple):
     """What a step needs of the factors. From `input_mean` on, each field has a number for every group."""
 
     sides: dict[str, Sides]  # by stack
-    scales: Buckets  # for each feature: the mean square that it counts as having, over `feature_mean`
+    scales: Buckets  # for each feature: the mean square that it counts as having, over the mean of all
     whitening: Buckets  # and what the square of its gradient counts for
     input_mean: jax.Array
     output_mean: jax.Array
-    feature_mean: jax.Array
     shift: jax.Array  # what damping adds to the input factor's diagonal, times `scales`
+    feature_mean: jax.Array
 
 
 class Damping(NamedTuple):
@@ -88,7 +88,9 @@ class Declared:
         return concatenate(parts + [default * self.ones[end:]] * (end < len(self.ones)))
 
 
-def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inverses, jax.Array]:
+def inverted(
+    declared: Declared, scales: Buckets, old: Inverses, damping: Damping
+) -> tuple[Inverses, jax.Array]:
     """The new inverses, and the number of groups that keep their `old` ones because they failed."""
     layout, features, sides, ones = declared.layout, declared.features, declared.sides, declared.ones
     buckets, rows = layout.join(sides), declared.flat(lambda own: own.rows, 1)
@@ -99,7 +101,6 @@ def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inver
     input_mean = factors.ratio(layout.by_group([means], given, lambda name: name[1] == 0), rows)
     output_mean = layout.by_group([means], ones, lambda name: name[1] == 1)
     input_mean, output_mean = (jnp.where(mean == 0, 1, mean) for mean in (input_mean, output_mean))
-    scales, multipliers, feature_mean = _feature_scales(declared, rows)
 
     added, shift = _added(declared, input_mean, output_mean, scales, damping)
     units = layout.cut(jnp.stack([jnp.where(means == 0, 1, means), means == 0], axis=1))
@@ -114,15 +115,9 @@ def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inver
     whitening = features.join(
         {n: layout.diagonals.take(diagonals, (n, 0)) for n in features.places if (n, 0) in sides}
     )
-    for index, on_input in enumerate(features.constant(lambda name: (name, 0) in sides)):
-        if not on_input.all():
-            whitening[index] = jnp.where(
-                on_input[:, None], whitening[index], factors.inverse_root(multipliers[index]) ** 2
-            )
-            scales[index] = jnp.where(on_input[:, None], scales[index], multipliers[index])
     failed = layout.any_by_group(~for_each_row(lambda x: jnp.isfinite(x.sum(1)), diagonals), len(ones))
-    numbers = [input_mean, output_mean, feature_mean, shift]
-    good = once(~failed & jnp.isfinite(jnp.stack(numbers)).all(0) & (output_mean > 0))
+    numbers = {"input_mean": input_mean, "output_mean": output_mean, "shift": shift}
+    good = once(~failed & jnp.isfinite(jnp.stack([*numbers.values()])).all(0) & (output_mean > 0))
 
     def kept(name: str) -> Sides:
         new = Sides._make(layout.take(buckets, (name, i)) if (name, i) in sides else None for i in (0, 1))
@@ -131,11 +126,12 @@ def inverted(declared: Declared, old: Inverses, damping: Damping) -> tuple[Inver
             jax.lax.slice_in_dim(good, start, start + len(new.output)), new, old.sides[name]
         )
 
-    return Inverses(
-        {name: kept(name) for name in declared.stacks},
-        [*map(factors.where_groups, features.by_row(good), scales, old.scales)],
-        [*map(factors.where_groups, features.by_row(good), whitening, old.whitening)],
-        *factors.where_groups(good, numbers, list(old[3:])),
+    wanted = features.by_row(good & (declared.flat(lambda own: own.input is not None, 0) > 0))
+    return old._replace(
+        sides={name: kept(name) for name in declared.stacks},
+        scales=[*map(factors.where_groups, wanted, scales, old.scales)],
+        whitening=[*map(factors.where_groups, wanted, whitening, old.whitening)],
+        **{name: jnp.where(good, new, getattr(old, name)) for name, new in numbers.items()},
     ), jnp.sum(~good, dtype=jnp.int32)
 
 
@@ -165,32 +161,48 @@ def _added(
     return [(share * own[:, :1] + own[:, 1:]).astype(share.dtype) for share, own in terms], shift
 
 
-def _feature_scales(declared: Declared, rows: jax.Array) -> tuple[Buckets, Buckets, jax.Array]:
-    """Each feature's scale for damping and its floored mean square, over the mean of all; and that mean.
+def with_features(declared: Declared, old: Inverses) -> tuple[Inverses, Buckets]:
+    """`old` with what needs no inversion; and each feature's scale for damping, over the mean square of all.
 
     That mean would drown a feature in smaller units. But one that is rare, constant or learned may be far
     larger in a later batch, so it counts as at least 1.
     """
-    layout = declared.features
-    stacks, scales, multipliers, units = {name: declared.stacks[name] for name in layout.places}, [], [], []
-    for squares, deviations, over, lengths, is_alike in zip(
+    layout, rows = declared.features, declared.flat(lambda own: own.rows, 1)
+    stacks, units = {name: declared.stacks[name] for name in layout.places}, []
+    found, scales, whitening = [], list(old.scales), list(old.whitening)
+    every = zip(
         layout.join({name: own.squares for name, own in stacks.items()}),
         layout.join({name: own.deviations for name, own in stacks.items() if own.deviations is not None}),
         layout.by_row(factors.ratio(jnp.ones_like(rows), rows)),
-        layout.constant(lambda name: layout.places[name].shape[1], rows.dtype),
-        layout.constant(lambda name: stacks[name].deviations is None),
+        layout.constant(
+            lambda name: (
+                layout.places[name].shape[1],
+                stacks[name].deviations is None,
+                stacks[name].input is None,
+            ),
+            rows.dtype,
+        ),
         strict=True,
-    ):
-        dtype, mean = squares.dtype, (squares.sum(1) * over / lengths)[:, None]
-        squares, deviations = squares * over[:, None], deviations * over[:, None]
-        may_grow = deviations**2 <= settings.RARE_FEATURE * squares
-        own, unit = jnp.maximum(settings.OWN_SCALE * squares, may_grow), jnp.where(mean == 0, 1, mean)
-        inside = np.arange(squares.shape[1]) < lengths[:, None]  # the padding stays zero
-        scales.append((inside * jnp.where((own < mean) & ~is_alike[:, None], own / unit, 1)).astype(dtype))
-        multipliers.append(
-            jnp.maximum(squares / unit + inside * (mean == 0), settings.INPUT_DAMPING * scales[-1]).astype(
-                dtype
-            )
+    )
+    for index, (squares, deviations, over, constants) in enumerate(every):
+        (lengths, is_alike, is_output), dtype = constants.T[..., None], squares.dtype
+        mean, inside = (squares.sum(1) * over)[:, None] / lengths, np.arange(squares.shape[1]) < lengths
+        squares, deviations, unit = (
+            squares * over[:, None],
+            deviations * over[:, None],
+            jnp.where(mean == 0, 1, mean),
         )
+        own = jnp.maximum(settings.OWN_SCALE * squares, deviations**2 <= settings.RARE_FEATURE * squares)
+        found.append((jnp.where((own < mean) & (is_alike == 0), own / unit, 1) * inside).astype(dtype))
         units.append(unit[:, 0])
-    return scales, multipliers, layout.by_group(units, declared.ones)
+        if is_output.any():  # with no input factor, the features' own sizes whiten
+            sizes = jnp.maximum(
+                squares / unit + inside * (mean == 0), settings.INPUT_DAMPING * found[-1]
+            ).astype(dtype)
+            scales[index] = jnp.where(is_output > 0, sizes, scales[index])
+            whitening[index] = jnp.where(
+                is_output > 0, factors.ratio(jnp.ones_like(sizes), sizes), whitening[index]
+            )
+    return old._replace(
+        scales=scales, whitening=whitening, feature_mean=layout.by_group(units, old.feature_mean)
+    ), found

@@ -9,7 +9,7 @@ import numpy as np
 
 from kfac_jax_port._factors.averaging import averaged, compare
 from kfac_jax_port._factors.buckets import concatenate
-from kfac_jax_port._factors.damping import Damping, Declared, inverted
+from kfac_jax_port._factors.damping import Damping, Declared, inverted, with_features
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.evidence import Evidence, Measured
 from kfac_jax_port._optimizer.gradients import Norms
@@ -47,15 +47,11 @@ def refresh(
         state, finite = _with_statistics(stacking, old.state, fresh, due, options)
         return Refreshed(state, joined(live), old.whitened, finite)
 
-    def invert(old: Refreshed) -> Refreshed:
-        state, whitened = auto_sharded(functools.partial(_with_inverses, stacking), old.state, norms, options)
-        return old._replace(state=state, whitened=whitened)
-
     def turn(carry: tuple[jax.Array, Refreshed]) -> tuple[jax.Array, Refreshed]:
         found = jax.lax.cond(due.statistics, measure, lambda old: old, carry[1])
-        return jnp.zeros_like(carry[0]), jax.lax.cond(
-            due.inverses & found.finite, invert, lambda old: old, found
-        )
+        invert = functools.partial(_with_inverses, stacking)
+        state, whitened = auto_sharded(invert, found.state, due.inverses & found.finite, norms, options)
+        return jnp.zeros_like(carry[0]), found._replace(state=state, whitened=whitened)
 
     rest: Leaves = {
         name: getattr(state, name) for name in ("starts", "places", "stacks", "velocity", "sweeps")
@@ -96,14 +92,19 @@ def _with_statistics(
 
 
 def _with_inverses(
-    stacking: Stacking, state: KfacState, norms: Norms, options: Options
+    stacking: Stacking, state: KfacState, due: jax.Array, norms: Norms, options: Options
 ) -> tuple[KfacState, jax.Array]:
-    statistics = stacking.by_stack(state.statistics)
-    declared = {stack.name: stack.declare(statistics[stack.name]) for stack in stacking.measured}
-    ones = np.ones(stacking.groups, stacking.dtype)
+    """The state with new inverses, if they are due; and the norms that they whiten."""
+
+    def declared() -> Declared:  # made anew in the branch, which would else be handed a copy of each factor
+        statistics = stacking.by_stack(state.statistics)
+        stacks = {stack.name: stack.declare(statistics[stack.name]) for stack in stacking.measured}
+        return Declared(stacks, stacking.offsets, stacking.features, np.ones(stacking.groups, stacking.dtype))
+
+    inverses, scales = with_features(declared(), state.inverses)
     damping = Damping(options.damping, options.absolute_damping, options.normalize)
-    inverses, refused = inverted(
-        Declared(declared, stacking.offsets, stacking.features, ones), state.inverses, damping
+    inverses, refused = jax.lax.cond(
+        due, lambda old: inverted(declared(), scales, old, damping), lambda old: (old, jnp.int32(0)), inverses
     )
     state = state._replace(inverses=inverses, refused_inversions=state.refused_inversions + refused)
     return state, norms.whitened(stacking, inverses)

@@ -151,6 +151,7 @@ class MeasuredRule(Rule):
 
     is_sized = True
     has_input: ClassVar[bool] = True  # whether it has an input factor to invert
+    sized_by_features: ClassVar[bool] = False  # whether `change` is in their unit, and not in that factor's
 
     @abc.abstractmethod
     def no_statistics(self) -> Any:

@@ -32,13 +32,15 @@ def sized(
             wanted, context.unit / inverses.input_mean / inverses.output_mean, context.unit
         ), history
     change, step, direction = (stacking.flat({n: x[i] for n, x in found.items()}) for i in (2, 3, 4))
+    by_features = stacking.where(lambda stack: isinstance(stack, MeasuredRule) and stack.sized_by_features)
+    mean = jnp.where(by_features, inverses.feature_mean, inverses.input_mean)
     # As momentum grows, it averages more of the noise away.
-    size = context.unit * factors.root(change * (1 + context.memory)) * jax.lax.rsqrt(inverses.feature_mean)
+    size = context.unit * factors.root(change * (1 + context.memory)) * jax.lax.rsqrt(mean)
     typical = factors.running_rms(history.typical_step, size, context.share)
     ratio = jnp.minimum(factors.ratio(size, typical), settings.LONGEST_STEP)
     # A learned input grows while the layer steps, so a step that suits it now would soon be far too long.
     least = stacking.constant(lambda _, block: settings.LEAST_INPUT / block.shape[1] * (not block.reads_data))
-    mean = jnp.maximum(inverses.feature_mean, least * stacking.has_features)
+    mean = jnp.maximum(mean, least * stacking.has_features)
     scales = ratio * factors.inverse_root(change) * jax.lax.rsqrt(mean) * context.fade
     return once(jnp.where(wanted, scales, context.unit)), history._replace(
         typical_step=jnp.where(context.moved, jnp.where(wanted, typical, step), history.typical_step),

@@ -18,7 +18,7 @@ _Both = tuple[
 
 
 class Tied(MeasuredRule):
-    title, kinds = "tied", (KRONECKER,)
+    title, kinds, sized_by_features = "tied", (KRONECKER,), True
 
     def suits(self) -> bool:
         return super().suits() and self.block.flipped

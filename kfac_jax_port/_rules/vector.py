@@ -17,6 +17,7 @@ class Vector(MeasuredRule):
     """Its features are what multiplies each entry."""
 
     title, kinds, has_input = "vector", (KRONECKER,), False
+    sized_by_features = True
 
     def suits(self) -> bool:
         return super().suits() and self.block.is_vector
