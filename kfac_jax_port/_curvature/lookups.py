@@ -32,6 +32,8 @@ def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
 
 def count_shares(layer: Lookup, entries: Entries) -> jax.Array:
     """Terms with the same sum for each id as `squared_weights`, by a cheaper way for short bags."""
+    if layer.kind != "bag":  # an id that is out of range has no count to add to
+        return jnp.ones(len(entries.ids), jnp.float32)
     length = len(entries.ids) // max(layer.num_rows, 1)
     if not (layer.is_padded and 1 < length <= _SHORT_BAG):
         return squared_weights(layer, entries)

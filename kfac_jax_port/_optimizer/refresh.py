@@ -29,9 +29,15 @@ class Refreshed(NamedTuple):
 
 
 def refresh(
-    stacking: Stacking, state: KfacState, due: Due, norms: Norms, evidence: Evidence, options: Options
+    stacking: Stacking,
+    state: KfacState,
+    due: Due,
+    norms: Norms,
+    evidence: Evidence,
+    options: Options,
+    tables: list[str],
 ) -> Refreshed:
-    """After whatever is due.
+    """After whatever is due. The packed `tables` are in the packs' order, in which `live` is read.
 
     An accelerator's host waits for the device at each conditional, so all of them are inside one loop, which
     turns once or never. Unlike a conditional, that copies no state, and is still skipped under `vmap`.
@@ -40,7 +46,7 @@ def refresh(
         return Refreshed(state, {}, due.whitened, due.finite)
 
     def joined(live: Leaves) -> jax.Array:  # each array that enters the loop is a kernel's work
-        return concatenate([live[name] for name in stacking.packed] or [np.zeros(0, bool)])
+        return concatenate([live[name] for name in tables] or [np.zeros(0, bool)])
 
     def measure(old: Refreshed) -> Refreshed:
         fresh, live = evidence.measure()
@@ -59,10 +65,8 @@ def refresh(
     bare = state._replace(starts={}, places={}, stacks={}, velocity=None, sweeps={})
     first = Refreshed(bare, joined(evidence.live), due.whitened, due.finite)
     _, found = jax.lax.while_loop(lambda x: x[0], turn, ((due.statistics | due.inverses) & due.finite, first))
-    live = jax.lax.split(found.live, [0, *(len(evidence.live[name]) for name in stacking.packed)])[1:]
-    return found._replace(
-        state=found.state._replace(**rest), live=dict(zip(stacking.packed, live, strict=True))
-    )
+    live = jax.lax.split(found.live, [0, *(len(evidence.live[name]) for name in tables)])[1:]
+    return found._replace(state=found.state._replace(**rest), live=dict(zip(tables, live, strict=True)))
 
 
 def _with_statistics(

@@ -34,7 +34,8 @@ def update(
     """The updates of the parameters that have a block, and the next state."""
     gradients, norms = gradients_and_norms(stacking, grads, evidence.looked_up)
     due = what_is_due(stacking, state, norms, options, evidence.can_measure)
-    state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options)
+    tables = [name for pack in gradients.packs for name in pack.names]
+    state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options, tables)
     findings = Findings(gradients, norms.plain, whitened, due, live, evidence.squared_gains, finite)
 
     def step(findings: Findings, params: Leaves, state: KfacState, options: Options, descent: Descent) -> Any:

@@ -3,4 +3,11 @@
 from kfac_jax_port._rows.access import integers, take_rows, widen, write_rows
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.packing import Merged, Pack, merged, pack_dense, pack_sparse
-from kfac_jax_port._rows.row_sparse import RowSparse, as_merged, densified, is_row_sparse, with_rows
+from kfac_jax_port._rows.row_sparse import (
+    RowSparse,
+    as_merged,
+    densified,
+    is_row_sparse,
+    unchecked,
+    with_rows,
+)

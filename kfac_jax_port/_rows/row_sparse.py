@@ -74,15 +74,14 @@ class RowSparse(metaclass=_NamesRemedy):
             )
         if not 0 < num_rows < 2**31:
             raise ValueError(f"`num_rows` is {num_rows}. Give a table of 1 to 2**31 - 1 rows.")
-        bits = widen(ids, num_rows).astype(jnp.uint32).reshape(ids.size, 1)
-        self._ids = jax.random.wrap_key_data(bits, impl=_IDS)  # type: ignore[arg-type]
+        self._ids = _wrapped(widen(ids, num_rows))
         self.rows = rows.reshape(ids.size, *rows.shape[ids.ndim :])
         self.num_rows = num_rows
 
     @property
     def ids(self) -> jax.Array:
         """The ids, flat and as int32. `num_rows` stands for an entry that is ignored."""
-        return jax.random.key_data(self._ids)[..., 0].astype(jnp.int32)
+        return jax.lax.bitcast_convert_type(jax.random.key_data(self._ids), jnp.int32).squeeze(-1)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -160,6 +159,16 @@ class RowSparse(metaclass=_NamesRemedy):
         value.rows, value._ids = children
         value.num_rows = num_rows
         return value
+
+
+def _wrapped(ids: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(ids.reshape(ids.size, 1), jnp.uint32)  # which the compiler undoes
+    return jax.random.wrap_key_data(bits, impl=_IDS)  # type: ignore[arg-type]
+
+
+def unchecked(ids: jax.Array, rows: jax.Array, num_rows: int) -> RowSparse:
+    """Of flat int32 `ids` that are in `[0, num_rows]`. Checking them again would be another kernel."""
+    return RowSparse.tree_unflatten(num_rows, (rows, _wrapped(ids)))
 
 
 def _summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:

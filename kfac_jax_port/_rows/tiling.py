@@ -22,7 +22,11 @@ class Tiling:
         """About an eighth of the entries is padding, unless that takes tiles shorter than a row is wide."""
         longest, mean = max(lengths), int(np.average(lengths, weights=np.maximum(widths, 1)))
         tile = longest if 7 * longest <= 8 * mean else min(longest, max(mean // 4, min(max(widths), _WIDEST)))
-        return cls(tuple(lengths), max(tile, 1))
+        # Tables that are longer than the batch have equal lengths, which a divisor leaves unpadded.
+        return cls(
+            tuple(lengths),
+            next((n for n in range(tile, tile * 2 // 3, -1) if longest % n == 0), max(tile, 1)),
+        )
 
     def part(self, start: int, stop: int) -> "Tiling":
         return Tiling(self.lengths[start:stop], self.tile)

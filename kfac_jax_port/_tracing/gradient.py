@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._rows import RowSparse
+from kfac_jax_port._rows import RowSparse, unchecked
 from kfac_jax_port._tracing.boundary import too_wide
 from kfac_jax_port._tracing.evaluate import evaluate, zeros_for
 from kfac_jax_port._tracing.follow import find_uses
@@ -144,7 +144,7 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
                 parts.append(placement.concatenate_across((ids, rows), axis_name, like=rows))
             parts = parts or [(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), aval.dtype))]
             ids, rows = concatenated(parts)
-            result[name] = RowSparse(ids, rows, length)
+            result[name] = unchecked(ids, rows, length)
         return result
 
     grads |= placement.auto_sharded(rows_of, taps, cotangents)
