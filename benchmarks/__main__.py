@@ -14,7 +14,16 @@ def main() -> None:
     commands = [["pytest"]]
     commands += [
         [f"benchmarks.{name}"]
-        for name in ("flights", "vocabulary", "bags", "compile_time", "sharding", "soak", "curvature")
+        for name in (
+            "flights",
+            "vocabulary",
+            "bags",
+            "compile_time",
+            "sharding",
+            "scaling",
+            "soak",
+            "curvature",
+        )
     ]
     commands += [[f"benchmarks.{name}", "--data", data] for name in ("step_time", "suite", "wals") if data]
     failed = []

@@ -22,6 +22,17 @@ def collective_bytes(hlo: str) -> int:
     )
 
 
+def distinct_kernels(hlo: str) -> int:
+    """Those that a CPU's compiler generates code for: equal fusions share it, and a library's need none."""
+    computations, found = dict(_COMPUTATION.findall(hlo)), set()
+    for name in re.findall(r"kind=kLoop, calls=%([\w.\-]+)", hlo):
+        body = re.sub(r", metadata=\{[^}]*\}|to_apply=%[\w.\-]+", "", computations[name])
+        words = re.split(r"(%[\w.\-]+)", body)
+        words[1::2] = [str(words.index(word)) for word in words[1::2]]  # each name by where it first stands
+        found.add("".join(words))
+    return len(found)
+
+
 class Launches(NamedTuple):
     kernels: int = 0
     waits: int = 0  # conditionals, and loops of unknown length: the host waits for the device to decide

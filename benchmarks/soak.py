@@ -12,6 +12,7 @@ import optax
 import kfac_jax_port as kj
 from benchmarks.suite import report
 from benchmarks.timing import Training
+from kfac_jax_port._rules import row_state
 
 ROWS, WIDTH, BATCH, PARTS = 20_000, 16, 256, 10
 
@@ -45,8 +46,9 @@ def main() -> None:
         for batch in run.batches:
             counts = 0.99 * counts + np.bincount(batch["ids"], minlength=ROWS)
         # The state's layout is private; this benchmark reads it to check it.
-        kept, *_, steps = np.asarray(run.state.stacks["table"].rows["table"], np.float64).T
-        error = np.max(abs(kept * 0.99 ** (int(run.state.steps) - steps) - counts) / (counts + 1e-12))
+        stored, steps = run.state.stacks["table"].rows["table"], run.state.steps
+        kept = row_state.decoded(stored, steps).count / row_state.unit(steps, stored.dtype)
+        error = np.max(abs(np.asarray(kept) - counts) / (counts + 1e-12))
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e6 if sys.platform == "darwin" else 1e3
         )

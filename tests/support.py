@@ -52,8 +52,9 @@ def densify(tree):
 
 def decayed_counts(state, name="params"):
     (stack,) = (own for own in state.stacks.values() if name in getattr(own, "rows", ()))
-    count, *_, steps = np.asarray(stack.rows[name]).T
-    return count * 0.99 ** (int(state.steps) - steps)
+    count, visits, _ = stack.rows[name].T
+    idle_eras = state.steps // 4096 - visits // 1024
+    return count * jnp.exp(np.log(0.99) * (state.steps % 4096 + 4096 * idle_eras))
 
 
 def by_stack(state):

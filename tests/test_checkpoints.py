@@ -59,7 +59,7 @@ def test_a_run_resumes_bit_for_bit(through, tmp_path):
 def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     halfway = advance(fresh(sharded(4)), BATCHES[:13])
     restored = through_orbax(halfway, fresh(sharded(2)), tmp_path)
-    assert restored["state"].stacks["table"].rows["table"].addressable_shards[0].data.shape == (20, 4)
+    assert restored["state"].stacks["table"].rows["table"].addressable_shards[0].data.shape == (20, 3)
     results = [jax.device_get(advance(run, BATCHES[13:])["params"]) for run in (restored, halfway)]
     chex.assert_trees_all_close(*results, atol=1e-5)
 

@@ -1,5 +1,6 @@
 """What is compiled, and how it grows with the model. Nothing here is timed."""
 
+import functools
 import re
 
 import chex
@@ -9,7 +10,14 @@ import numpy as np
 import optax
 
 import kfac_jax_port as kj
-from tests.support import make_step, recommender, recommender_batches, recommender_loss
+from tests.support import (
+    cross_entropy,
+    make_step,
+    recommender,
+    recommender_batches,
+    recommender_logits,
+    recommender_loss,
+)
 
 (BATCH,) = recommender_batches(1)
 SETTINGS = [
@@ -75,3 +83,30 @@ def test_layers_of_new_sizes_add_no_loop_and_no_bookkeeping():
         ]
 
     assert operations(2) == operations(8)
+
+
+def test_a_jitted_init_of_wide_layers_holds_no_factor_as_a_constant():
+    params, x = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 6, np.ones((2, 1024), np.float32)
+    tx = kj.kfac(0.03, lambda kernels, x: kj.losses.l2_loss(functools.reduce(jnp.dot, kernels, x)).mean(), x)
+    traced = jax.jit(tx.init).trace(params)
+    assert len(traced.lower().as_text()) < 500_000 and all(x.size < 2**17 for x in traced.jaxpr.consts)
+
+
+def test_a_step_needs_no_transfer_and_keeps_the_states_types_with_blocks_of_two_dtypes(x64):
+    params = recommender() | {"table": np.float64(recommender()["table"]), "gain": np.ones(3, np.float32)}
+    params |= {"other": recommender()["table"], "square": np.eye(3)}
+
+    def loss_fn(p, batch):
+        logits = recommender_logits(p, batch).astype("float32") * p["gain"] + p["other"][batch["labels"], :3]
+        return cross_entropy(logits.astype("float64") @ p["square"], batch["labels"]).mean()
+
+    tx = kj.kfac(0.03, loss_fn, BATCH, weight_decay=0.1)
+    step, (params, state, batch) = (
+        make_step(tx, loss_fn, True),
+        jax.device_put((params, tx.init(params), BATCH)),
+    )
+    with jax.transfer_guard("disallow"):
+        first = step(params, state, batch)
+        second = step(*first[:2], batch)
+    chex.assert_trees_all_equal_shapes_and_dtypes(second[:2], (params, state))
+    assert second[2] < first[2]

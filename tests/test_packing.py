@@ -15,7 +15,7 @@ import kfac_jax_port as kj
 from benchmarks.hlo import collective_bytes
 from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
-from kfac_jax_port._rules.table import CLOCK, Table
+from kfac_jax_port._rules.table import Table
 from tests.support import decayed_counts, make_step, normal, outer_operations, train
 
 SHAPES = {"a": (3, 20), "b": (50, 20), "c": (20, 20), "d": (7, 0), "e": (9000, 41), "f": (2**31 - 1, 5)}
@@ -100,19 +100,19 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
     assert operations(2) == operations(12) == (1, 1, 1)
 
 
-def test_counts_decay_as_before_when_the_rows_clock_wraps_round():
+def test_counts_go_on_decaying_when_their_unit_starts_again_and_when_the_eras_wrap_round():
     loss_fn, start, batches = clicks([3, 700])
     tx = kj.kfac(0.03, loss_fn, batches[0])
     params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)
     (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
 
-    def later(steps):
-        rows = jax.tree.map(lambda x: x.at[:, 3].add(steps), stack.rows)
-        late = state._replace(stacks={name: stack._replace(rows=rows)}, steps=state.steps + steps)
-        after, late, _ = step(params, late, batches[5])
-        return after, jax.tree.map(lambda x: x[:, :3], late.stacks)
+    def at(steps):
+        era, unit = steps // 4096, 0.99 ** (5 - steps % 4096)
+        rows = jax.tree.map(lambda x: x.at[:, 0].multiply(unit).at[:, 1].add(1024 * era), stack.rows)
+        late = state._replace(stacks={name: stack._replace(rows=rows)}, steps=jnp.int32(steps))
+        return step(params, late, batches[5])[0]
 
-    chex.assert_trees_all_close(later(CLOCK - 6), later(CLOCK - 6 - 2**20), atol=1e-6)
+    chex.assert_trees_all_close(at(3 * 4096 + 9), at(3 * 4096 - 1), at(2**26 - 1), atol=1e-5)
 
 
 def test_tables_of_several_widths_share_one_search_and_step_as_with_dense_gradients():

@@ -3,7 +3,6 @@
 In that form a block's arrays have the same paths whatever the other blocks are.
 """
 
-import json
 from typing import Any
 
 import jax
@@ -44,7 +43,7 @@ def cut(state: Flat) -> Flat:
 def joined(parts: Flat, like: Flat) -> Flat:
     """Undoes `cut`, in the layout of `like`."""
     state = {path: parts[path] for path in like if path[0] not in _JOINED}
-    state |= {("places", key): np.int32(json.loads(key)[2]) for (key,) in below(like, ("places",))}
+    state |= {("places", key): np.int32(0) for (key,) in below(like, ("places",))}
     for stack, side in below(like, ("inverses", "sides")):
         state["inverses", "sides", stack, side] = parts["stacks", stack, "inverses", side]
     for root, layout, paths in _buckets(like):

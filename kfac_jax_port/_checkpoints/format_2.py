@@ -12,8 +12,8 @@ import numpy as np
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_3, Flat, Reader, below, diagonal, index_of
 from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.history import BlockHistory
-from kfac_jax_port._rules.table import CLOCK, Row
 from kfac_jax_port._trees import name_of
 
 _TOOK_AVERAGE = {"orthogonal": "kronecker", "elementwise": "vector"}  # and the rules that they are now
@@ -27,12 +27,11 @@ def from_format_2(stored: Flat) -> Flat:
     for path, leaf in stored.items():
         match path:
             case ("stacks", stack, "counts", name):
-                count, zeros = (
-                    np.asarray(leaf) / np.asarray(stored["stacks", stack, "unit"]),
-                    np.zeros_like(leaf),
+                steps, zeros = np.asarray(stored["steps",]), np.zeros_like(leaf)
+                count = np.asarray(leaf) / stored["stacks", stack, "unit"] * row_state.unit(steps, leaf.dtype)
+                flat["stacks", stack, "rows", name] = row_state.encoded(
+                    row_state.Row(count, zeros, zeros), steps
                 )
-                row = Row(count, visits=zeros, size=zeros, steps=zeros + int(stored["steps",]) % CLOCK)
-                flat["stacks", stack, "rows", name] = np.stack(row, 1).astype(leaf.dtype)
             case ("stacks", name, "squares"):
                 flat["stacks", name, "squares", name] = leaf
             case ("stacks", _, "unit"):

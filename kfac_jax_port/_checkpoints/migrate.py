@@ -57,10 +57,9 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         wanted = below(target, root)
         parts = by_stack.cut(wanted)
         filled = refilled(_in_format_3(own, parts), parts, growth)
-        for path in (
-            path for path in parts if path[:3:2] == ("stacks", "statistics")
-        ):  # before a bucket hides whose it is
-            _check_dtype(filled[path], parts[path], name_of(path[1:]))
+        for path in sorted(parts):  # before a bucket hides whose it is
+            if path[:3:2] == ("stacks", "statistics"):
+                _check_dtype(filled[path], parts[path], name_of(path[1:]))
         filled = by_stack.joined(filled, wanted)
         values |= {root + path: x for path, x in filled.items()}
     reader, others = Reader(source), {path: leaf for path, leaf in target.items() if path not in values}

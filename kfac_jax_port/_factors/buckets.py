@@ -81,6 +81,13 @@ class Layout:
             buckets.append(concatenate(own))
         return buckets
 
+    def zeros(self, arrays: Mapping[Any, Any]) -> list[np.ndarray]:
+        """Buckets for arrays of those dtypes, which take no memory."""
+        widest = (
+            (arrays[names[0]], len(rows)) for names, rows in zip(self.members, self.groups, strict=True)
+        )
+        return [np.broadcast_to(np.zeros((), x.dtype), (rows, *_padded(x.shape)[1:])) for x, rows in widest]
+
     def take(self, buckets: Sequence[Any], name: Any) -> Any:
         bucket, start, _, shape = self.places[name]
         (groups, *sides), array = _padded(shape), buckets[bucket]

@@ -152,7 +152,7 @@ def _added(
 
     scaled = {(name, int(declared.stacks[name].input is None)) for name in features.places if normalize}
     shares = {
-        name: features.take(scales, name[0]) if name in scaled else np.ones(side.shape[:2], side.dtype)
+        name: features.take(scales, name[0]) if name in scaled else jnp.ones(side.shape[:2], side.dtype)
         for name, side in declared.sides.items()
     }
     groups, is_output = np.concatenate(layout.groups), np.concatenate(layout.constant(lambda name: name[1]))
@@ -186,7 +186,10 @@ def with_features(declared: Declared, old: Inverses) -> tuple[Inverses, Buckets]
     )
     for index, (squares, deviations, over, constants) in enumerate(every):
         (lengths, is_alike, is_output), dtype = constants.T[..., None], squares.dtype
-        mean, inside = (squares.sum(1) * over)[:, None] / lengths, np.arange(squares.shape[1]) < lengths
+        mean, inside = (
+            (squares.sum(1) * over)[:, None] / lengths,
+            jnp.arange(squares.shape[1]) < lengths.astype(np.int32),
+        )
         squares, deviations, unit = (
             squares * over[:, None],
             deviations * over[:, None],

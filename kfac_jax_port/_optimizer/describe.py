@@ -109,7 +109,9 @@ def _rows(plan: Plan, rule: Rule) -> Iterator[Row]:
     gradient, note = "dense" if dense else "row-sparse", "; ".join(filter(None, notes))
     parameter = jax.ShapeDtypeStruct(block.shapes[0], block.dtype)
     state = jax.eval_shape(lambda leaf: rule.init({block.name: leaf}), parameter)
-    factors = (rule.no_statistics(), rule.identities()) if isinstance(rule, MeasuredRule) else ()
+    factors = (
+        (rule.no_statistics(), jax.eval_shape(rule.identities)) if isinstance(rule, MeasuredRule) else ()
+    )
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state, factors)))
     yield Row(block.name, block.shapes[0], block.layer, rule.label(), estimator, gradient, size, note)
     for name, shape in zip(block.names[1:], block.shapes[1:], strict=True):

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default_promotion
@@ -19,7 +18,7 @@ from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, empty_
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
-from kfac_jax_port._placement import replicate_unplaced
+from kfac_jax_port._placement import on_device, replicate_unplaced
 from kfac_jax_port._rows import RowSparse, as_merged, is_row_sparse
 from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
@@ -66,10 +65,7 @@ def transformation(
         stacking = planner.for_example(whole, own)
         state = initial_state(stacking, own, options.normalize)._replace(**descent.init(stacking, params))
         whole_state = Tallying(state, empty_tally(stacking, own)) if accumulating.get() else state
-        on_device = jax.tree.map(
-            lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x)), whole_state
-        )
-        return replicate_unplaced(on_device, like=own)
+        return replicate_unplaced(jax.tree.map(on_device, whole_state), like=own)
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))

@@ -15,7 +15,7 @@ from kfac_jax_port._factors.damping import Inverses
 from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
-from kfac_jax_port._trees import Leaves, PyTree, named
+from kfac_jax_port._trees import Leaves, PyTree, named, parts_and_leaves
 
 
 class KfacState(NamedTuple):
@@ -24,7 +24,7 @@ class KfacState(NamedTuple):
     # Flax and Orbax list the fields when they refuse a checkpoint, so this one's name gives the remedy.
     kfac_format_3__open_others_with_kj_migrate: jax.Array
     starts: dict[str, jax.Array]  # keyed by each block's `Entry`; see `MeasuredRule.unfold` for the values
-    places: dict[str, jax.Array]  # its keys say where each array lies in its bucket
+    places: dict[str, jax.Array]  # by stack: the keys say where its arrays lie in their buckets
     steps: jax.Array  # taken; the skipped ones are not among them
     skipped_steps: jax.Array
     refused_inversions: jax.Array
@@ -74,8 +74,13 @@ def _entry(key: str) -> Entry:
 
 def layouts(keys: Iterable[str]) -> tuple[Layout, Layout]:
     """From the keys of `KfacState.places`, those of the statistics and of the features."""
-    found = [(tuple(name), Place._make([*at, tuple(shape)])) for name, *at, shape in map(json.loads, keys)]
-    return Layout({n: x for n, x in found if n[1:]}), Layout({n[0]: x for n, x in found if not n[1:]})
+    statistics, features = dict[Any, Place](), dict[Any, Place]()
+    for stack, offset, own in map(json.loads, keys):
+        for path, (bucket, start, *shape) in own.items():
+            place = Place(bucket, start, offset, tuple(shape))
+            statistics |= {(stack, *path.split("/")): place} if path else {}
+            features |= {} if path else {stack: place}
+    return Layout(statistics), Layout(features)
 
 
 def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str, int]]:
@@ -88,12 +93,18 @@ def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str
             where = stack.name, start, start + block.shape[0]
             starts[json.dumps(Entry(*what, block.can_grow, *where, takes_average, stack.offset))] = start
             start += block.shape[0]
-    places = stacking.statistics.places | {(name,): x for name, x in stacking.features.places.items()}
-    return starts, {json.dumps([name, *place]): place.start for name, place in places.items()}
+    places: dict[str, Leaves] = {stack.name: {} for stack in stacking.measured}
+    features = {(name,): place for name, place in stacking.features.places.items()}
+    for (name, *path), place in sorted((stacking.statistics.places | features).items()):
+        places[name]["/".join(path)] = [place.bucket, place.start, *place.shape]
+    return starts, {
+        json.dumps([name, stacking.offsets[name], own], separators=(",", ":")): 0
+        for name, own in places.items()
+    }
 
 
 def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacState:
-    """Without what `Descent` adds. What is not shaped like a parameter is NumPy's, so nothing is compiled."""
+    """Without what `Descent` adds. What is not shaped like a parameter is NumPy's, for `on_device`."""
     starts, places = jax.tree.map(np.int32, _keys(stacking, normalize))
     counters = [np.int32(0)] * 3 + [np.zeros(len(stacking.rules), x) for x in (np.int32, np.float32)]
 
@@ -104,7 +115,7 @@ def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacSt
     features = stacking.features.join({s.name: s.zeros((s.features,)) + 1 for s in stacking.measured})
     inverses = Inverses._make([sides, features, features, ones, ones, ones, 0 * ones])
     history = BlockHistory.empty(stacking.groups, stacking.dtype)
-    statistics = stacking.in_buckets(stacking.no_statistics)
+    statistics = stacking.statistics.zeros(dict(parts_and_leaves(stacking.no_statistics)))
     stacks = {stack.name: stack.init(params) for stack in stacking.stacks}
     return KfacState._make(
         [np.int32(3), starts, places, *counters, history, statistics, inverses, stacks, None, {}]
@@ -135,7 +146,7 @@ def check_blocks(state: KfacState, stacking: Stacking, normalize: bool, swept: s
         name for rule in stacking.rules if moves and rule.momentum(normalize) for name in rule.block.names
     }
     blocks = entries(starts.keys() ^ state.starts.keys()).keys() | (moving ^ named(state.velocity).keys())
-    if differing := sorted(blocks or {json.loads(key)[0][0] for key in places.keys() ^ state.places.keys()}):
+    if differing := sorted(blocks or {json.loads(key)[0] for key in places.keys() ^ state.places.keys()}):
         raise ValueError(
             f"The state does not fit the blocks of this step, at {differing[:5]}. If another release wrote "
             "it, open it with `kfac_jax_port.migrate`. Or else it has other options, or the model uses its "

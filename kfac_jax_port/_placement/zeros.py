@@ -4,10 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kfac_jax_port._placement.host import on_host
 from kfac_jax_port._trees import PyTree
+
+_SMALL = 2**17  # entries
 
 
 def _sharding(leaf: Any) -> NamedSharding | None:
@@ -58,3 +61,12 @@ def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x: x if isinstance(x, jax.core.Tracer) or _sharding(x) else jax.device_put(x, everywhere), tree
     )
+
+
+def on_device(leaf: Any) -> jax.Array:
+    """Copying a small array of NumPy's compiles nothing. A large broadcast is made where it is needed."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if leaf.size > _SMALL and 0 in leaf.strides:
+        return jnp.broadcast_to(leaf[tuple(slice(None if step else 1) for step in leaf.strides)], leaf.shape)
+    return jax.device_put(np.array(leaf))

@@ -20,6 +20,7 @@ from kfac_jax_port._rules.context import Context, Gradients
 from kfac_jax_port._tracing import Layer, Taps, Value
 from kfac_jax_port._trees import Leaves
 
+_SMALL_SIDE = 300  # of an identity that is quicker to copy to the device than to compile for it
 RULES: list[type["Rule"]] = []  # every subclass that has a `title` of its own
 
 
@@ -188,8 +189,10 @@ class MeasuredRule(Rule):
         """Its inverses before the first refresh."""
 
         def identity(shape: tuple[int, ...]) -> Any:
-            one = (np.eye if len(shape) == 2 else np.ones)(shape[0], dtype=self.block.dtype)
-            return np.broadcast_to(one, (self.groups, *shape))
+            if len(shape) == 1:
+                return np.broadcast_to(np.ones((), self.block.dtype), (self.groups, *shape))
+            xp: Any = np if shape[0] <= _SMALL_SIDE else jnp
+            return xp.broadcast_to(xp.eye(shape[0], dtype=self.block.dtype), (self.groups, *shape))
 
         inputs, outputs = self.block.factor_shapes
         return Sides(identity(inputs) if self.has_input else None, identity(outputs))

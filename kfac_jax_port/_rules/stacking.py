@@ -73,10 +73,12 @@ class Stacking:
     def wanting_gains(self) -> list[str]:
         return [rule.name for rule in self.rules if rule.takes_gains and rule.block.layer == "unknown"]
 
-    def constant(self, value: Callable[[Any, Block], Any], dtype: Any = None) -> np.ndarray:
+    def constant(self, value: Callable[[Any, Block], Any], dtype: Any = None) -> Any:
         """Flat, from the `value` of each stack and block."""
         values = [value(s, block) for s in self.stacks for block in s.blocks for _ in range(block.shape[0])]
-        return np.array(values, dtype or self.dtype)
+        return (jnp if any(isinstance(x, jax.Array) for x in values) else np).array(
+            values, dtype or self.dtype
+        )
 
     def where(self, holds: Callable[[Any], Any]) -> np.ndarray:
         """Flat, whether it holds of each stack."""

@@ -1,6 +1,5 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,10 +14,9 @@ from kfac_jax_port._curvature import Activations, Block, Outputs, lookups
 from kfac_jax_port._curvature.requests import KRONECKER
 from kfac_jax_port._factors.buckets import concatenate, gathered, once, pick
 from kfac_jax_port._factors.damping import Factors
-from kfac_jax_port._rows import Pack, take_rows, write_rows
+from kfac_jax_port._rows import Pack
+from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.base import Context, Direction, Gradients, Leaves, MeasuredRule
-
-CLOCK = 2**24  # steps are counted modulo this, as far as float32 holds every integer
 
 
 class TableMoments(NamedTuple):
@@ -29,16 +27,7 @@ class TableMoments(NamedTuple):
 
 
 class LookupState(NamedTuple):
-    rows: Leaves  # by table: the fields of a `Row`, side by side, so that one read gets them all
-
-
-class Row(NamedTuple):
-    """What a table keeps of each row, as of its last visit. Zeros stand for one that has had none."""
-
-    count: Any  # its decayed total of lookups
-    visits: Any  # the batches that gave it a gradient
-    size: Any  # the mean over those of one lookup's squared `∇ G⁻¹`, as a multiple of its table's
-    steps: Any  # of the run, from which follows how far the count has decayed since
+    rows: Leaves  # by table: see `row_state`
 
 
 class _Tables(NamedTuple):
@@ -66,7 +55,7 @@ class Table(MeasuredRule):
 
     def init(self, params: Leaves) -> LookupState:
         def zeros(block: Block) -> jax.Array:
-            shape = block.shape[1], len(Row._fields)
+            shape = block.shape[1], len(row_state.Row._fields)
             return placement.row_zeros(params[block.name], shape, block.dtype, block.by_rows)
 
         return LookupState({block.name: zeros(block) for block in self.blocks})
@@ -123,7 +112,7 @@ class Table(MeasuredRule):
             ),
             np.array([block.shape[2] for block in blocks], np.float32),
             # A bag's learned weights grow while the table steps, like a layer's learned input.
-            np.array([settings.LEAST_INPUT * (not block.reads_data) for block in blocks], np.float32),
+            settings.LEAST_INPUT * np.array([not block.reads_data for block in blocks], np.float32),
             lambda flat: jax.lax.slice_in_dim(flat, first, first + len(blocks)),
         )
         kept = {
@@ -142,9 +131,14 @@ class Table(MeasuredRule):
 
             half = pack.map_tiles(times_inverse)
             scales, row, own = _row_scales(
-                pack, owners, half.squares, _read(pack, kept, context), tables, context
+                pack,
+                owners,
+                half.squares,
+                row_state.read(pack, kept, context.gradients.merged),
+                tables,
+                context,
             )
-            kept |= _written(pack, row, kept, context)
+            kept |= row_state.written(pack, row, kept, context.gradients.merged, context.finite)
             numbers += jnp.where(np.isin(np.arange(len(blocks)), owners), own, 0)
             by_row = pack.tiling.split(once(scales.astype(half.squares.dtype)).ravel())
             steps |= zip(pack.names, zip(half.tables(), by_row, strict=True), strict=True)
@@ -163,8 +157,8 @@ def _owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
 
 
 def _row_scales(
-    pack: Pack, owners: np.ndarray, squares: jax.Array, old: Row, tables: _Tables, context: Context
-) -> tuple[jax.Array, Row, jax.Array]:
+    pack: Pack, owners: np.ndarray, squares: jax.Array, stored: jax.Array, tables: _Tables, context: Context
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """What each row of `∇ G⁻¹` is multiplied by and what it keeps, and the numbers of a `Direction`.
 
     A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
@@ -185,8 +179,8 @@ def _row_scales(
             gathered(jnp.stack([x.sum(1) for x in by_slot], axis=1), owners, len(rows)).sum(1), axis=1
         )
 
-    def kept(**new: jax.Array) -> Row:
-        return old._replace(**{name: jnp.where(visited, x, getattr(old, name)) for name, x in new.items()})
+    def kept(**new: jax.Array) -> jax.Array:
+        return jnp.where(visited[..., None], row_state.encoded(old._replace(**new), steps), stored)
 
     unit = jnp.where(
         entries > 0, factors.ratio(weight, entries), 1
@@ -203,15 +197,16 @@ def _row_scales(
     if normalize:  # a penalty, or an earlier microbatch, gives a gradient without a lookup
         lookups = jnp.where(lookups > 0, lookups, one)
     lookups = jnp.where(visited, lookups, 0)
-    now, loss = jax.lax.rem(context.steps + 1, np.int32(CLOCK)).astype(dtype), math.log(settings.COUNT_DECAY)
-    total = old.count * jnp.exp(loss * (now - old.steps + jnp.where(now < old.steps, CLOCK, 0))) + lookups
-    average = total * (math.expm1(loss) / jnp.expm1(loss * (context.steps + 1).astype(dtype)))
+    steps, loss = context.steps + 1, row_state.log_decay(dtype)
+    old, grown = row_state.decoded(stored, steps), row_state.unit(steps, dtype)
+    total = old.count + lookups * grown
+    average = total / grown * (jnp.expm1(loss) / jnp.expm1(loss * steps.astype(dtype)))
     recent = jnp.maximum(average, lookups)
     count = jnp.where(damping > 0, recent, average) + added
     count = jnp.where(count > 0, count, one)
     if not normalize:
         (length,) = totals(squares * (gain / count) ** 2)
-        return gain / count, kept(count=total, steps=now), jnp.stack([length, 0 * length, 0 * length])
+        return gain / count, kept(count=total), jnp.stack([length, 0 * length, 0 * length])
 
     squares = jnp.where(visited, squares * clip**2, 0)
     # Many lookups that agree add up to more than their noise, so rows with few say most about a single one.
@@ -239,7 +234,7 @@ def _row_scales(
     # Where one lookup in a thousand is a click, its row rightly steps 30 times as far as the others.
     scales = factors.ratio(weights * reach, jnp.maximum(usual, changes / settings.CLIP**2))
     length = totals(squares * scales)[0] * part(context.fade) ** 2
-    row = kept(count=total, visits=visits, size=size, steps=now)
+    row = kept(count=total, visits=visits, size=size)
     return factors.root(scales) * times, row, jnp.stack([length, typical, lookup_square])
 
 
@@ -249,23 +244,3 @@ def _lookups(pack: Pack, context: Context) -> jax.Array:
     counts = concatenate([context.gradients.looked_up[name].counts for name in pack.names])
     counts = jnp.where(live, counts, 0).astype(pack.squares.dtype)
     return pack.tiling.tiled(jax.ops.segment_sum(counts, pack.found, pack.tiling.edges[-1]))
-
-
-def _read(pack: Pack, kept: Leaves, context: Context) -> Row:
-    own = [
-        placement.replicate(take_rows(kept[name], context.gradients.merged[name].ids))
-        if slots < len(kept[name])
-        else kept[name]
-        for name, slots in zip(pack.names, pack.tiling.lengths, strict=True)
-    ]
-    return Row(*jnp.unstack(pack.tiling.tiled(pack.tiling.join(own)), axis=2))
-
-
-def _written(pack: Pack, row: Row, kept: Leaves, context: Context) -> Leaves:
-    joined, written = jnp.stack(row, axis=2).reshape(-1, len(row)), {}
-    for name, own in zip(pack.names, pack.tiling.split(joined), strict=True):
-        if len(own) < len(kept[name]):
-            written[name] = write_rows(kept[name], context.gradients.merged[name].ids, own, add=False)
-        else:  # made from the old array, so that the compiler gives it the same sharding
-            written[name] = jnp.where(context.finite, own, kept[name])
-    return written
