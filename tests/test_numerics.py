@@ -279,3 +279,23 @@ def test_on_a_cpu_a_step_calls_no_lapack_and_diagnostics_take_one_matrix_at_a_ti
     text = jax.export.export(report, platforms=["cpu"])(experts).mlir_module()
     operands = re.findall(r"custom_call @lapack_.*: \(tensor<([\dx]+)xf32>", text)
     assert set(operands) == {"4x4", "5x5"}
+
+
+def test_a_head_stays_finite_while_its_momentum_dies_away():
+    """Its Gram matrix's size stays, and is ever larger in the unit of what is left."""
+
+    def loss_fn(p, batch):
+        x, used = batch
+        return (
+            kj.losses.l2_loss(x @ p["head"], 1e3 * x).sum() * used + kj.losses.l2_loss(x @ p["other"]).sum()
+        )
+
+    x, params = np.float32(normal(0, 16, 3)), dict.fromkeys(["head", "other"], np.eye(3, dtype="float32"))
+    tx = kj.kfac(0.01, loss_fn, (x, 1.0))
+    step = make_step(tx, loss_fn)
+    uses = np.float32(np.arange(2500) < 5)
+    params, state = jax.lax.scan(
+        lambda run, used: (step(*run, (x, used))[:2], None), (params, tx.init(params)), uses
+    )[0]
+    chex.assert_tree_all_finite((params, state))
+    assert kj.diagnostics(state)["skipped_steps"] == 0

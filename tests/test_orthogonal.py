@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
-from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._factors.declared import Sides
 from kfac_jax_port._rules.orthogonal import Operands, orthogonalize
 from tests import reference
 

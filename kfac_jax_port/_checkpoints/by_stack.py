@@ -10,7 +10,7 @@ import numpy as np
 
 from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, index_of
 from kfac_jax_port._factors.buckets import Layout
-from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._optimizer.state import layouts
 from kfac_jax_port._rules.history import BlockHistory
 

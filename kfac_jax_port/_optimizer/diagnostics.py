@@ -8,7 +8,7 @@ import optax
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._checks import check_flag, with_default_promotion
-from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._factors.declared import Sides
 from kfac_jax_port._factors.inversion import for_each_matrix
 from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._optimizer.state import KfacState, entries

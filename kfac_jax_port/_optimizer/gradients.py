@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._factors.buckets import Buckets
-from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._rows import is_row_sparse, merged, pack_dense, pack_sparse, with_rows
 from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.context import Gradients

@@ -9,7 +9,9 @@ import numpy as np
 
 from kfac_jax_port._factors.averaging import averaged, compare
 from kfac_jax_port._factors.buckets import concatenate
-from kfac_jax_port._factors.damping import Damping, Declared, inverted, with_features
+from kfac_jax_port._factors.damping import Damping, inverted
+from kfac_jax_port._factors.declared import Declared
+from kfac_jax_port._factors.features import with_features
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.evidence import Evidence, Measured
 from kfac_jax_port._optimizer.gradients import Norms
@@ -59,14 +61,13 @@ def refresh(
         state, whitened = auto_sharded(invert, found.state, due.inverses & found.finite, norms, options)
         return jnp.zeros_like(carry[0]), found._replace(state=state, whitened=whitened)
 
-    rest: Leaves = {
-        name: getattr(state, name) for name in ("starts", "places", "stacks", "velocity", "sweeps")
-    }
-    bare = state._replace(starts={}, places={}, stacks={}, velocity=None, sweeps={})
-    first = Refreshed(bare, joined(evidence.live), due.whitened, due.finite)
+    # What the loop does not change stays outside it, where no table's rows can be copied.
+    outside: Leaves = {"starts": {}, "places": {}, "stacks": {}, "velocity": None, "sweeps": {}}
+    first = Refreshed(state._replace(**outside), joined(evidence.live), due.whitened, due.finite)
     _, found = jax.lax.while_loop(lambda x: x[0], turn, ((due.statistics | due.inverses) & due.finite, first))
     live = jax.lax.split(found.live, [0, *(len(evidence.live[name]) for name in tables)])[1:]
-    return found._replace(state=found.state._replace(**rest), live=dict(zip(tables, live, strict=True)))
+    state = found.state._replace(**{name: getattr(state, name) for name in outside})
+    return found._replace(state=state, live=dict(zip(tables, live, strict=True)))
 
 
 def _with_statistics(

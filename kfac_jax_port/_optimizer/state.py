@@ -11,7 +11,7 @@ import numpy as np
 
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._factors.buckets import Buckets, Layout, Place
-from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
@@ -97,21 +97,16 @@ def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str
     features = {(name,): place for name, place in stacking.features.places.items()}
     for (name, *path), place in sorted((stacking.statistics.places | features).items()):
         places[name]["/".join(path)] = [place.bucket, place.start, *place.shape]
-    return starts, {
-        json.dumps([name, stacking.offsets[name], own], separators=(",", ":")): 0
-        for name, own in places.items()
-    }
+    keys = (json.dumps([name, stacking.offsets[name], own]) for name, own in places.items())
+    return starts, dict.fromkeys(keys, 0)
 
 
 def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacState:
     """Without what `Descent` adds. What is not shaped like a parameter is NumPy's, for `on_device`."""
     starts, places = jax.tree.map(np.int32, _keys(stacking, normalize))
     counters = [np.int32(0)] * 3 + [np.zeros(len(stacking.rules), x) for x in (np.int32, np.float32)]
-
-    sides, ones = (
-        {s.name: s.identities() for s in stacking.measured},
-        np.ones(stacking.groups, stacking.dtype),
-    )
+    ones = np.ones(stacking.groups, stacking.dtype)
+    sides = {stack.name: stack.identities() for stack in stacking.measured}
     features = stacking.features.join({s.name: s.zeros((s.features,)) + 1 for s in stacking.measured})
     inverses = Inverses._make([sides, features, features, ones, ones, ones, 0 * ones])
     history = BlockHistory.empty(stacking.groups, stacking.dtype)

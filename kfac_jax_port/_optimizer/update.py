@@ -42,13 +42,11 @@ def update(
         moving = descent.moving(stacking, "before", options.normalize)
         beta = descent.grown_momentum(state.steps)
         context, history = judge(stacking, findings, params, state, options, moving, beta)
-        matrices = _scaled(
-            stacking, {s.name: s.gradient(findings.gradients) for s in stacking.stacks}, context.clips
-        )
+        matrices = {stack.name: stack.gradient(findings.gradients) for stack in stacking.stacks}
+        matrices = _scaled(stacking, matrices, context.clips)
         matrices, velocity = with_momentum(moving, matrices, state.velocity, beta, context)
-        found, stacks = _directions(
-            stacking, _scaled(stacking, matrices, 1 / context.unit), state.stacks, context
-        )
+        matrices = _scaled(stacking, matrices, 1 / context.unit)
+        found, stacks = _directions(stacking, matrices, state.stacks, context)
         scales, history = sizing.sized(stacking, found, history, context)
         state = state._replace(history=history, stacks=stacks, velocity=velocity)
         updates, sizes, state = descent.apply(stacking, found, scales, state, context)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from kfac_jax_port._checks import check_flag, check_range, check_whole
 from kfac_jax_port._curvature.ids import BatchIds
 from kfac_jax_port._factors.buckets import Layout
-from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, take_rows
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import Leaves

@@ -12,9 +12,11 @@ from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Activations, LayerMoments, Moments, Outputs, linear
 from kfac_jax_port._curvature.requests import KRONECKER
 from kfac_jax_port._factors.buckets import concatenate
-from kfac_jax_port._factors.damping import Factors
+from kfac_jax_port._factors.declared import Factors
 from kfac_jax_port._rules.base import Context, Direction, Leaves, MeasuredRule, precondition
 from kfac_jax_port._rules.orthogonal import Operands, orthogonalize
+
+_LARGEST = 1e18  # whose square is finite
 
 
 class DenseState(NamedTuple):
@@ -56,37 +58,32 @@ class Kronecker(MeasuredRule):
         options, inverses = context.options, context.inverses
         if not options.normalize:
             return super().directions(stacks, matrices, states, context)
-        own = [stack for stack in stacks if options.orthogonalize and min(stack.block.shape[1:]) > 1]
-        operands = {
-            s.name: Operands(matrices[s.name], inverses.sides[s.name], states[s.name].gram) for s in own
-        }
+        offsets = {s.name: s.offset for s in stacks if options.orthogonalize and min(s.block.shape[1:]) > 1}
+        operands = {name: Operands(matrices[name], inverses.sides[name], *states[name]) for name in offsets}
         units = context.unit * jax.lax.rsqrt(inverses.input_mean)  # of the whitened `M`
-        old = context.history.typical_direction / units
-        found, norms = orthogonalize(
-            operands, {s.name: s.offset for s in own}, old, context.share, context.moved
-        )
-        for stack in (stack for stack in stacks if stack not in own):
-            step, half = precondition(matrices[stack.name], inverses.sides[stack.name])
-            found[stack.name] = step, factors.inner(step, half), states[stack.name].gram
+        # The unit of an idle group dies away with its momentum.
+        old = jnp.minimum(factors.ratio(context.history.typical_direction, units), _LARGEST)
+        found, norms = orthogonalize(operands, offsets, old, context.share, context.moved)
+        for name in (stack.name for stack in stacks if stack.name not in offsets):
+            step, half = precondition(matrices[name], inverses.sides[name])
+            found[name] = step, factors.inner(step, half), states[name].gram
 
-        span = slice(stacks[0].offset, stacks[-1].offset + stacks[-1].groups)
+        span, sizes = (
+            slice(stacks[0].offset, stacks[-1].offset + stacks[-1].groups),
+            [s.groups for s in stacks],
+        )
         rows = {name: jnp.sum(step * step, 2) for name, (step, *_) in found.items()}
         squares, length = (x[span] for x in context.totals(rows))
         shifted = inverses.shift[span] * length
         change = jnp.maximum(concatenate([found[s.name][1] for s in stacks]) - shifted, 1e-6 * shifted)
         # Some of a fresh input lies in directions that a factor made of so few rows has not yet seen.
-        inputs, outputs = np.array(
-            [s.block.shape[1:] for s in stacks for _ in range(s.groups)], change.dtype
-        ).T
+        _, inputs, outputs = np.repeat([s.block.shape for s in stacks], sizes, 0).T.astype(change.dtype)
         share = factors.newest_share(options.decay, jnp.maximum(context.history.refreshes[span], 1))
         seen = concatenate([context.statistics[s.name].rows for s in stacks]) / share.astype(change.dtype)
         change = (change + inputs / (inputs + seen) * length) / outputs
 
-        sizes = [stack.groups for stack in stacks]
-        numbers = zip(
-            *(jax.lax.split(x, sizes) for x in (squares, change, (norms * units)[span])), strict=True
-        )
+        numbers = (jax.lax.split(x, sizes) for x in (squares, change, (norms * units)[span]))
         return [
             (Direction(found[s.name][0], square, change, None, norm), DenseState(found[s.name][2]))
-            for s, (square, change, norm) in zip(stacks, numbers, strict=True)
+            for s, square, change, norm in zip(stacks, *numbers, strict=True)
         ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._factors.buckets import Layout
-from kfac_jax_port._factors.damping import Sides
+from kfac_jax_port._factors.declared import Sides
 from kfac_jax_port._trees import Leaves
 
 _QUINTIC = 3.4445, -4.775, 2.0315  # Muon's, by Keller Jordan and others

@@ -11,7 +11,7 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
 from kfac_jax_port._factors.buckets import once
-from kfac_jax_port._factors.damping import Inverses
+from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._rules.base import Context, Direction, MeasuredRule
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking

@@ -1,6 +1,6 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,7 +13,7 @@ from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Activations, Block, Outputs, lookups
 from kfac_jax_port._curvature.requests import KRONECKER
 from kfac_jax_port._factors.buckets import concatenate, gathered, once, pick
-from kfac_jax_port._factors.damping import Factors
+from kfac_jax_port._factors.declared import Factors
 from kfac_jax_port._rows import Pack
 from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.base import Context, Direction, Gradients, Leaves, MeasuredRule
@@ -28,15 +28,6 @@ class TableMoments(NamedTuple):
 
 class LookupState(NamedTuple):
     rows: Leaves  # by table: see `row_state`
-
-
-class _Tables(NamedTuple):
-    """Numbers that each table has one of, in the order of the stacks."""
-
-    moments: TableMoments
-    width: np.ndarray
-    least_trace: np.ndarray  # of A
-    part: Callable[[jax.Array], jax.Array]  # the tables' entries of a flat vector
 
 
 class Table(MeasuredRule):
@@ -87,15 +78,12 @@ class Table(MeasuredRule):
         places = {block.name: place for place, block in enumerate(self.blocks)}
         owners = np.concatenate([_owners(pack, places) for pack in gradient])
         tiles = pick(concatenate([pack.sums for pack in gradient]), np.flatnonzero(owners >= 0))
-        return gathered(tiles, owners[owners >= 0], self.groups).sum(1, keepdims=True).astype(
-            self.block.dtype
-        ), None
+        squares = gathered(tiles, owners[owners >= 0], self.groups).sum(1, keepdims=True)
+        return squares.astype(self.block.dtype), None
 
     def steps(self, matrix: list[tuple[jax.Array, jax.Array]], scales: jax.Array, context: Context) -> Leaves:
-        steps: Leaves = {}
-        for block, (rows, by_row), scale in zip(
-            self.blocks, matrix, jnp.unstack(self.part(scales)), strict=True
-        ):
+        steps, own = dict[str, Any](), jnp.unstack(self.part(scales))
+        for block, (rows, by_row), scale in zip(self.blocks, matrix, own, strict=True):
             step, merged = rows * (by_row * scale)[:, None], context.gradients.merged.get(block.name)
             steps |= {block.name: step.reshape(merged.rows.shape)} if merged else block.unfold(step[None])
         return steps
@@ -104,22 +92,10 @@ class Table(MeasuredRule):
     def directions(
         cls, stacks: Sequence[Self], matrices: Leaves, states: Leaves, context: Context
     ) -> list[tuple[Direction, Any]]:
-        blocks, first = [block for stack in stacks for block in stack.blocks], stacks[0].offset
-        places, owning = {b.name: i for i, b in enumerate(blocks)}, [s for s in stacks for _ in s.blocks]
-        tables = _Tables(
-            TableMoments._make(
-                [None, *(concatenate([context.statistics[s.name][i] for s in stacks]) for i in (1, 2, 3))]
-            ),
-            np.array([block.shape[2] for block in blocks], np.float32),
-            # A bag's learned weights grow while the table steps, like a layer's learned input.
-            settings.LEAST_INPUT * np.array([not block.reads_data for block in blocks], np.float32),
-            lambda flat: jax.lax.slice_in_dim(flat, first, first + len(blocks)),
-        )
-        kept = {
-            block.name: states[stack.name].rows[block.name]
-            for block, stack in zip(blocks, owning, strict=True)
-        }
-        steps: Leaves = {}
+        owning = [stack for stack in stacks for _ in stack.blocks]
+        places = {block.name: i for i, block in enumerate(b for stack in stacks for b in stack.blocks)}
+        kept = {name: rows for stack in stacks for name, rows in states[stack.name].rows.items()}
+        steps, merged = dict[str, Any](), context.gradients.merged
         numbers: Any = 0
         for pack in context.gradients.packs:
             owners = _owners(pack, places)
@@ -127,20 +103,13 @@ class Table(MeasuredRule):
             def times_inverse(tiles: jax.Array, span: slice, owners: np.ndarray = owners) -> jax.Array:
                 stack = owning[owners[span][0]]
                 inverses = context.inverses.sides[stack.name].output
-                return factors.right(tiles, pick(inverses, owners[span] + first - stack.offset))
+                return factors.right(tiles, pick(inverses, owners[span] + stacks[0].offset - stack.offset))
 
-            half = pack.map_tiles(times_inverse)
-            scales, row, own = _row_scales(
-                pack,
-                owners,
-                half.squares,
-                row_state.read(pack, kept, context.gradients.merged),
-                tables,
-                context,
-            )
-            kept |= row_state.written(pack, row, kept, context.gradients.merged, context.finite)
-            numbers += jnp.where(np.isin(np.arange(len(blocks)), owners), own, 0)
-            by_row = pack.tiling.split(once(scales.astype(half.squares.dtype)).ravel())
+            half, stored = pack.map_tiles(times_inverse), row_state.read(pack, kept, merged)
+            scales, stored, own = _row_scales(stacks, pack, owners, half.squares, stored, context)
+            kept |= row_state.written(pack, stored, kept, merged, context.finite)
+            numbers += jnp.where(np.isin(np.arange(len(places)), owners), own, 0)
+            by_row = pack.tiling.split(once(scales.astype(stored.dtype)).ravel())
             steps |= zip(pack.names, zip(half.tables(), by_row, strict=True), strict=True)
 
         def result(stack: Table, numbers: jax.Array) -> tuple[Direction, LookupState]:
@@ -157,40 +126,40 @@ def _owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
 
 
 def _row_scales(
-    pack: Pack, owners: np.ndarray, squares: jax.Array, stored: jax.Array, tables: _Tables, context: Context
+    stacks: Sequence[Table], pack: Pack, owners: np.ndarray, squares: jax.Array, stored: Any, context: Context
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """What each row of `∇ G⁻¹` is multiplied by and what it keeps, and the numbers of a `Direction`.
 
     A number for each slot, such as that row's squared norm in `squares`, has the shape `(tiles, tile)`.
     """
     normalize, damping, dtype = context.options.normalize, context.options.damping, squares.dtype
-    (_, rows, weight, entries), part, inverses, history = (
-        tables.moments,
-        tables.part,
-        context.inverses,
-        context.history,
-    )
+    inverses, history, blocks = context.inverses, context.history, [b for s in stacks for b in s.blocks]
+    rows, weight, entries = (concatenate([context.statistics[s.name][i] for s in stacks]) for i in (1, 2, 3))
+
+    def part(flat: jax.Array) -> jax.Array:
+        return jax.lax.slice_in_dim(flat, stacks[0].offset, stacks[0].offset + len(blocks))
 
     def spread(*by_table: jax.Array) -> Any:
         return jax.lax.split(pick(jnp.stack(by_table, axis=1).astype(dtype), owners), [1] * len(by_table), 1)
 
     def totals(*by_slot: jax.Array) -> Any:
-        return jnp.unstack(
-            gathered(jnp.stack([x.sum(1) for x in by_slot], axis=1), owners, len(rows)).sum(1), axis=1
-        )
+        by_tile = jnp.stack([x.sum(1) for x in by_slot], axis=1)
+        return jnp.unstack(gathered(by_tile, owners, len(blocks)).sum(1), axis=1)
 
     def kept(**new: jax.Array) -> jax.Array:
         return jnp.where(visited[..., None], row_state.encoded(old._replace(**new), steps), stored)
 
-    unit = jnp.where(
-        entries > 0, factors.ratio(weight, entries), 1
-    )  # a lookup's count: 1, or in a bag its weight²
-    prior = damping * (settings.PRIOR_LOOKUPS if normalize else settings.TEXTBOOK_LOOKUPS) * unit
-    trace = jnp.maximum(jnp.where(weight > 0, factors.ratio(weight, rows), 1), tables.least_trace)  # of A
-    gain = trace / tables.width if normalize else jnp.where(rows > 0, rows, 1) / part(inverses.output_mean)
-    one, added, gain, clip = spread(
-        unit, prior + part(inverses.shift * inverses.input_mean) * rows, gain, part(context.clips)
+    # What one lookup adds to a count: 1, or in a bag the mean squared weight.
+    one = jnp.where(entries > 0, factors.ratio(weight, entries), 1)
+    added = damping * (settings.PRIOR_LOOKUPS if normalize else settings.TEXTBOOK_LOOKUPS) * one
+    added += part(inverses.shift * inverses.input_mean) * rows
+    # A bag's learned weights grow while the table steps, like a layer's learned input.
+    is_learned, width = np.array([(not block.reads_data, block.shape[2]) for block in blocks], dtype).T
+    trace = jnp.maximum(
+        jnp.where(weight > 0, factors.ratio(weight, rows), 1), settings.LEAST_INPUT * is_learned
     )
+    gain = trace / width if normalize else jnp.where(rows > 0, rows, 1) / part(inverses.output_mean)
+    one, added, gain, clip = spread(one, added, gain, part(context.clips))
 
     visited = context.finite & (pack.squares > 0)  # a row with no gradient is padding
     lookups = _lookups(pack, context)
@@ -223,12 +192,10 @@ def _row_scales(
 
     weights = jnp.where(visited, factors.ratio(one, size * count), 0)
     changes = squares * weights * gain
-    typical = factors.running_rms(
-        part(history.typical_step), factors.root(factors.ratio(*totals(changes), held)), share
-    )
-    usual, times = spread(
-        typical**2, part(context.fade * context.clips) * factors.inverse_root(lookup_square)
-    )
+    rms = factors.root(factors.ratio(*totals(changes), held))
+    typical = factors.running_rms(part(history.typical_step), rms, share)
+    times = part(context.fade * context.clips) * factors.inverse_root(lookup_square)
+    usual, times = spread(typical**2, times)
     # A row that a share `p` of the batches hold steps `1/√p` times as far, as it does under Adam.
     reach = jnp.clip(factors.ratio(recent, average), 1, settings.MOST_REACH**2)
     # Where one lookup in a thousand is a click, its row rightly steps 30 times as far as the others.
