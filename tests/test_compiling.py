@@ -1,7 +1,6 @@
 """What is compiled, and how it grows with the model. Nothing here is timed."""
 
 import functools
-import re
 
 import chex
 import jax
@@ -57,13 +56,13 @@ def test_an_injected_peak_of_a_schedule_gives_the_same_program():
     assert program(optax.inject_hyperparams(build)(0.03)) == program(optax.inject_hyperparams(build)(0.1))
 
 
-def test_init_compiles_nothing_but_zeros_like_the_parameters(caplog):
+def test_init_compiles_nothing(caplog):
     tx, params = kj.kfac(0.03, recommender_loss, BATCH), recommender(41, 5)
     with jax.log_compiles():
         tx.init(params)
-    compiled = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
-    assert 0 < compiled.count("broadcast_in_dim") <= 4  # the kernel's, the bias's and two of the table's
-    assert set(compiled) <= {"broadcast_in_dim", "convert_element_type"}
+        assert "Compiling" not in caplog.text
+        optax.adam(0.1).init(recommender(43, 7))
+    assert "Compiling" in caplog.text  # so it would have shown
 
 
 def test_layers_of_new_sizes_add_no_loop_and_no_bookkeeping():

@@ -19,4 +19,4 @@ from kfac_jax_port._placement.shardings import (
     row_shards,
     spec_of,
 )
-from kfac_jax_port._placement.zeros import on_device, replicate_unplaced, row_zeros, zeros_like
+from kfac_jax_port._placement.zeros import is_eager, on_device, replicate_unplaced, row_zeros, zeros_like

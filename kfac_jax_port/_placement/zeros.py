@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kfac_jax_port._placement.host import on_host
 from kfac_jax_port._trees import PyTree
 
-_SMALL = 2**17  # entries
+_LARGE = 2**24  # entries, which take about as long to copy as to compile for
 
 
 def _sharding(leaf: Any) -> NamedSharding | None:
@@ -35,7 +35,8 @@ def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
         leaf
     ):  # the sharding is not in the type, but what is computed from it inherits it
         return abs(jnp.nan_to_num(leaf.astype(dtype))) * 0
-    return jnp.zeros_like(leaf, dtype)
+    is_placed = isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", False)
+    return jnp.zeros_like(leaf, dtype) if is_placed else _zeros(np.shape(leaf), dtype)
 
 
 def row_zeros(table: Any, shape: tuple[int, ...], dtype: Any, on_first_axis: bool) -> jax.Array:
@@ -50,7 +51,7 @@ def row_zeros(table: Any, shape: tuple[int, ...], dtype: Any, on_first_axis: boo
         return jax.lax.broadcast_in_dim(
             zeros_like(table[(slice(None), *[0] * (table.ndim - 1))], dtype), shape, [0]
         )
-    return jnp.zeros(shape, dtype)
+    return _zeros(shape, dtype)
 
 
 def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:
@@ -63,10 +64,18 @@ def replicate_unplaced(tree: PyTree, like: PyTree) -> PyTree:
     )
 
 
+def is_eager() -> bool:
+    return not isinstance(jax.device_put(np.int8(0)), jax.core.Tracer)
+
+
 def on_device(leaf: Any) -> jax.Array:
-    """Copying a small array of NumPy's compiles nothing. A large broadcast is made where it is needed."""
+    """Copying an array of NumPy's compiles nothing. But a broadcast is made in place, if large or traced."""
     if isinstance(leaf, jax.Array):
         return leaf
-    if leaf.size > _SMALL and 0 in leaf.strides:
+    if 0 in leaf.strides and (leaf.size > _LARGE or not is_eager()):
         return jnp.broadcast_to(leaf[tuple(slice(None if step else 1) for step in leaf.strides)], leaf.shape)
     return jax.device_put(np.array(leaf))
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return on_device(np.broadcast_to(np.zeros((), dtype), shape))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
@@ -25,7 +26,7 @@ class Sweep(NamedTuple):
     @classmethod
     def start(cls, table: Any, dtype: Any) -> "Sweep":
         applied = placement.row_zeros(table, table.shape[:1], dtype, on_first_axis=True)
-        return cls(applied, jnp.zeros((), jnp.int32), jnp.zeros((), dtype), jnp.zeros((), dtype))
+        return cls(applied, *(placement.on_device(np.zeros((), x)) for x in (np.int32, dtype, dtype)))
 
     def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`ids`, then as many rows from the cursor on, with -1 for those among `ids`; and the next cursor."""

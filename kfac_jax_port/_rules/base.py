@@ -16,11 +16,11 @@ from kfac_jax_port._curvature import Activations, Block
 from kfac_jax_port._curvature.requests import Request
 from kfac_jax_port._factors.buckets import concatenate
 from kfac_jax_port._factors.declared import Factors, Sides
+from kfac_jax_port._placement import is_eager
 from kfac_jax_port._rules.context import Context, Gradients
 from kfac_jax_port._tracing import Layer, Taps, Value
 from kfac_jax_port._trees import Leaves
 
-_SMALL_SIDE = 300  # of an identity that is quicker to copy to the device than to compile for it
 RULES: list[type["Rule"]] = []  # every subclass that has a `title` of its own
 
 
@@ -191,7 +191,7 @@ class MeasuredRule(Rule):
         def identity(shape: tuple[int, ...]) -> Any:
             if len(shape) == 1:
                 return np.broadcast_to(np.ones((), self.block.dtype), (self.groups, *shape))
-            xp: Any = np if shape[0] <= _SMALL_SIDE else jnp
+            xp: Any = np if is_eager() else jnp
             return xp.broadcast_to(xp.eye(shape[0], dtype=self.block.dtype), (self.groups, *shape))
 
         inputs, outputs = self.block.factor_shapes
