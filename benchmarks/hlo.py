@@ -33,6 +33,11 @@ def distinct_kernels(hlo: str) -> int:
     return len(found)
 
 
+def copies(hlo: str, length: int) -> int:
+    """Of arrays with that many rows."""
+    return len(re.findall(rf" = \w+\[{length}[,\]]\S* copy\(", hlo))
+
+
 class Launches(NamedTuple):
     kernels: int = 0
     waits: int = 0  # conditionals, and loops of unknown length: the host waits for the device to decide

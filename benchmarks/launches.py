@@ -95,13 +95,15 @@ def _steps() -> str:
     for name, build in MODELS.items():
         print(f"Compiling {name}", flush=True)
         model = build()
+        longest = max(x.shape[0] for x in jax.tree.leaves(jax.eval_shape(model.init)))
         adam = hlo.launches(compiled_step(model, "Adam", sparse=False).as_text())
         for form in ("dense", "row-sparse"):
-            ours = hlo.launches(compiled_step(model, "K-FAC", sparse=form != "dense").as_text())
+            text = compiled_step(model, "K-FAC", sparse=form != "dense").as_text()
+            ours = hlo.launches(text)
             counts = adam.kernels, ours.kernels, f"{ours.kernels / adam.kernels:.1f}", ours.waits + ours.loops
-            lines.append([name, form, *map(str, counts)])
+            lines.append([name, form, *map(str, [*counts, hlo.copies(text, longest)])])
     header = ["model", "K-FAC's gradients", "Adam", "K-FAC", "K-FAC / Adam", "loops and conditionals"]
-    return report.table(header, lines)
+    return report.table([*header, "copies as long as the longest table"], lines)
 
 
 def _calls() -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:

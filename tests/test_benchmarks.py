@@ -145,6 +145,11 @@ def test_launches_follow_known_loops_and_the_shortest_branch():
     assert hlo.launches(PROGRAM, turns=2).kernels == 10 * 2 + (3 * 1 + 2 * 3) + 2
 
 
+def test_copies_are_counted_by_their_rows():
+    wide = PROGRAM.replace("f32[4]{0}", "f32[40,3]{1,0}")
+    assert [hlo.copies(text, rows) for text in (PROGRAM, wide) for rows in (3, 4, 40)] == [0, 1, 0, 0, 0, 1]
+
+
 def test_every_constant_can_be_taken_out_and_is_put_back():
     usual = {name: value for name, value in vars(settings).items() if name.isupper()}
     assert {*constants.WITHOUT} == {name for name in usual if not name.startswith("TEXTBOOK")}

@@ -59,7 +59,8 @@ def read(pack: Pack, stored: Leaves, merged: dict[str, Merged]) -> jax.Array:
         else stored[name]
         for name, slots in zip(pack.names, pack.tiling.lengths, strict=True)
     ]
-    return pack.tiling.tiled(pack.tiling.join(own))
+    # A GPU's compiler would repeat the read in kernels that may follow the write, and so copy each table's.
+    return jax.lax.optimization_barrier(pack.tiling.tiled(pack.tiling.join(own)))
 
 
 def written(
