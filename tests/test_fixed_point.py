@@ -160,10 +160,13 @@ def test_a_model_of_very_rare_positives_ends_near_the_best_loss():
 
 
 def test_a_little_label_noise_is_fitted_as_well_as_by_adam_and_sets_off_few_refreshes():
-    case = cases.noisy_labels(0.002)
-    path, state = case.train()
-    assert case.score(path) < 1.05 * case.score(case.train(optax.adam(case.schedule))[0])
-    assert sum(kj.diagnostics(state)["unscheduled_refreshes"].values()) < 90  # of 9,000 steps
+    """Rounding alone moves one run's loss by 4%, so the mean of three counts."""
+    ratios = []
+    for case in (cases.noisy_labels(0.002, seed) for seed in range(3)):
+        path, state = case.train()
+        ratios.append(case.score(path) / case.score(case.train(optax.adam(case.schedule))[0]))
+        assert sum(kj.diagnostics(state)["unscheduled_refreshes"].values()) < 90  # of 9,000 steps
+    assert sum(ratios) / 3 < 1.05
 
 
 @pytest.mark.parametrize("spread", [0.01, 0.003])
