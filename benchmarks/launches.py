@@ -22,6 +22,7 @@ from jax.experimental.sparse import BCOO
 import kfac_jax_port as kj
 from benchmarks import hlo, models
 from benchmarks.suite import report
+from benchmarks.timing import training_step
 
 _DEVICE = {
     "clock_rate_ghz": 1.98,
@@ -95,15 +96,28 @@ def _steps() -> str:
     for name, build in MODELS.items():
         print(f"Compiling {name}", flush=True)
         model = build()
-        longest = max(x.shape[0] for x in jax.tree.leaves(jax.eval_shape(model.init)))
         adam = hlo.launches(compiled_step(model, "Adam", sparse=False).as_text())
         for form in ("dense", "row-sparse"):
-            text = compiled_step(model, "K-FAC", sparse=form != "dense").as_text()
-            ours = hlo.launches(text)
+            ours = hlo.launches(compiled_step(model, "K-FAC", sparse=form != "dense").as_text())
             counts = adam.kernels, ours.kernels, f"{ours.kernels / adam.kernels:.1f}", ours.waits + ours.loops
-            lines.append([name, form, *map(str, [*counts, hlo.copies(text, longest)])])
+            lines.append([name, form, *map(str, counts)])
     header = ["model", "K-FAC's gradients", "Adam", "K-FAC", "K-FAC / Adam", "loops and conditionals"]
-    return report.table([*header, "copies as long as the longest table"], lines)
+    return report.table(header, lines)
+
+
+def _copies() -> str:
+    """A copy of a table, or of its rows' state, would make a step's cost grow with the vocabulary."""
+    model = MODELS["26 tables and a bag"]()
+    params, lines = jax.eval_shape(model.init), []
+    longest = max(x.shape[0] for x in jax.tree.leaves(params))
+    for name, tx in {
+        "K-FAC": kj.kfac(0.03, model.loss_fn, model.batch),
+        "K-FAC with weight decay": kj.kfac(0.03, model.loss_fn, model.batch, weight_decay=0.1),
+    }.items():
+        step = training_step(tx, model.loss_fn, sparse=True)
+        text = compiled(step, params, jax.eval_shape(tx.init, params), model.batch).as_text()
+        lines.append([name, str(hlo.copies(text, longest))])
+    return report.table(["26 tables and a bag, row-sparse", "copies as long as the longest table"], lines)
 
 
 def _calls() -> Iterator[tuple[str, Callable[..., Any], tuple[Any, ...]]]:
@@ -149,6 +163,7 @@ def main() -> None:
     print(
         "",
         _steps(),
+        _copies(),
         _functions(),
         _host_tables(),
         f"Compiled for an H100 by JAX {jax.__version__}.",
