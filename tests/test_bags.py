@@ -191,7 +191,7 @@ def test_the_block_has_the_exact_gauss_newton_diagonal(x64, combiner, form):
     np.testing.assert_allclose(ours, exact * np.kron(np.eye(6), np.ones((2, 2))), atol=1e-6)
 
 
-def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves():
+def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves(x64):
     rng = np.random.default_rng(0)
     batches = [ids * (rng.random(ids.shape) < 0.7) for ids in rng.integers(1, 30, (20, 32, 6))]
     start, results = {"table": normal(0, 30, 4) / 4, "w": normal(1, 4, 2) / 2}, []
@@ -207,7 +207,7 @@ def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves():
         assert losses[-1] < 0.5 * losses[0]
         np.testing.assert_array_equal(params["table"][0], start["table"][0])
         results.append(params)
-    chex.assert_trees_all_close(*results, atol=1e-4)
+    chex.assert_trees_all_close(*results, atol=1e-6)
 
 
 @pytest.mark.parametrize(

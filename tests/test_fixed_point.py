@@ -145,7 +145,8 @@ def test_a_click_model_predicts_the_true_rate(make, share):
     assert score(make(share)) == pytest.approx(1, abs=0.05)
 
 
-def test_the_cap_on_a_rows_step_spares_three_clicks_in_a_thousand():
+def test_the_cap_on_a_rows_step_spares_three_clicks_in_a_thousand(x64):
+    """In float32, one processor's rounding and another's end 2% apart."""
     assert score(cases.clicks_under_an_mlp(0.003)) == pytest.approx(1, abs=0.03)
 
 
@@ -159,14 +160,12 @@ def test_a_model_of_very_rare_positives_ends_near_the_best_loss():
     assert score(cases.rare_positives(0.0005)) < 1.05
 
 
-def test_a_little_label_noise_is_fitted_as_well_as_by_adam_and_sets_off_few_refreshes():
-    """Rounding alone moves one run's loss by 4%, so the mean of three counts."""
-    ratios = []
-    for case in (cases.noisy_labels(0.002, seed) for seed in range(3)):
-        path, state = case.train()
-        ratios.append(case.score(path) / case.score(case.train(optax.adam(case.schedule))[0]))
-        assert sum(kj.diagnostics(state)["unscheduled_refreshes"].values()) < 90  # of 9,000 steps
-    assert sum(ratios) / 3 < 1.05
+def test_a_little_label_noise_is_fitted_as_well_as_by_adam_and_sets_off_few_refreshes(x64):
+    """In float32, one processor's rounding and another's end up to 8% apart."""
+    case = cases.noisy_labels(0.002)
+    path, state = case.train()
+    assert case.score(path) < 1.05 * case.score(case.train(optax.adam(case.schedule))[0])
+    assert sum(kj.diagnostics(state)["unscheduled_refreshes"].values()) < 90  # of 9,000 steps
 
 
 @pytest.mark.parametrize("spread", [0.01, 0.003])
