@@ -22,7 +22,6 @@ from jax.experimental.sparse import BCOO
 import kfac_jax_port as kj
 from benchmarks import hlo, models
 from benchmarks.suite import report
-from benchmarks.timing import training_step
 
 _DEVICE = {
     "clock_rate_ghz": 1.98,
@@ -107,16 +106,11 @@ def _steps() -> str:
 
 def _copies() -> str:
     """A copy of a table, or of its rows' state, would make a step's cost grow with the vocabulary."""
-    model = MODELS["26 tables and a bag"]()
-    params, lines = jax.eval_shape(model.init), []
-    longest = max(x.shape[0] for x in jax.tree.leaves(params))
-    for name, tx in {
-        "K-FAC": kj.kfac(0.03, model.loss_fn, model.batch),
-        "K-FAC with weight decay": kj.kfac(0.03, model.loss_fn, model.batch, weight_decay=0.1),
-    }.items():
-        step = training_step(tx, model.loss_fn, sparse=True)
-        text = compiled(step, params, jax.eval_shape(tx.init, params), model.batch).as_text()
-        lines.append([name, str(hlo.copies(text, longest))])
+    model, lines = MODELS["26 tables and a bag"](), []
+    for name, options in {"K-FAC": {}, "K-FAC with weight decay": {"weight_decay": 0.1}}.items():
+        step, (params, *others) = model.step("K-FAC", sparse=True, **options)
+        longest = max(x.shape[0] for x in jax.tree.leaves(params))
+        lines.append([name, str(hlo.copies(compiled(step, params, *others).as_text(), longest))])
     return report.table(["26 tables and a bag, row-sparse", "copies as long as the longest table"], lines)
 
 

@@ -19,9 +19,9 @@ class Model(NamedTuple):
     init: Callable[[], Any]
     batch: Any
 
-    def step(self, optimizer: str, sparse: bool) -> tuple[Any, tuple[Any, ...]]:
-        """The jitted step of "K-FAC" or "Adam", and the shapes of its arguments."""
-        tx = kj.kfac(0.03, self.loss_fn, self.batch) if optimizer == "K-FAC" else optax.adam(1e-3)
+    def step(self, optimizer: str, sparse: bool, **options: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The jitted step of "Adam", or of "K-FAC" with those options; and the shapes of its arguments."""
+        tx = kj.kfac(0.03, self.loss_fn, self.batch, **options) if optimizer == "K-FAC" else optax.adam(1e-3)
         params = jax.eval_shape(self.init)
         return training_step(tx, self.loss_fn, sparse), (params, jax.eval_shape(tx.init, params), self.batch)
 
