@@ -14,7 +14,7 @@ from benchmarks.timing import Training, by_turns
 
 WIDTH, BATCH, STEPS = 64, 4096, 96  # the steps of a turn hold whole periods of K-FAC's refreshes
 
-IDLE = "K-FAC with weight decay"
+IDLE, AVERAGED = "K-FAC with weight decay", "K-FAC with the average"
 
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
@@ -32,6 +32,7 @@ def training(name: str, rows: int) -> Training:
     tx = {
         "K-FAC": kj.kfac(0.003, loss_fn, batches[0]),
         IDLE: kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0),
+        AVERAGED: optax.chain(kj.kfac(0.003, loss_fn, batches[0]), kj.track_average()),
         "Adam": optax.adam(1e-3),
         "lazy(adam)": kj.lazy(optax.adam(1e-3)),
         "lazy(sgd)": kj.lazy(optax.sgd(0.1)),
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("--largest", type=int, default=7, help="the power of ten; 7 needs 14 GB of memory")
     sizes = [10**power for power in range(4, parser.parse_args().largest + 1)]
     lines = []
-    for name in ("K-FAC", IDLE, "lazy(sgd)", "lazy(adam)", "Adam"):  # one at a time, to fit in memory
+    for name in ("K-FAC", IDLE, AVERAGED, "lazy(sgd)", "lazy(adam)", "Adam"):  # in turn, to fit in memory
         print(f"Timing {name}", flush=True)
         runs = {rows: training(name, rows) for rows in sizes}
         seconds = by_turns(runs, rounds=3 if name == "Adam" else 9)

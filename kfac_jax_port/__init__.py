@@ -12,6 +12,7 @@ from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.describe import Description, describe
 from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
+from kfac_jax_port._rows.average import averaged, track_average
 from kfac_jax_port._rows.layout import RowLayout
 from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
@@ -28,6 +29,7 @@ __all__ = [
     "RowLayout",
     "RowSparse",
     "accumulate",
+    "averaged",
     "describe",
     "diagnostics",
     "embedding_bag",
@@ -40,6 +42,7 @@ __all__ = [
     "scale_by_kfac",
     "sparse",
     "sparse_value_and_grad",
+    "track_average",
     "wals",
 ]
 

@@ -94,6 +94,8 @@ class Optimizer(nnx.Optimizer):
         loss_fn: `loss_fn(model, batch)`, a scalar; with `has_aux=True`, `(loss, aux)`.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
         wrt: A filter for the variables to train, such as `nnx.LoRAParam`. The others are frozen.
+        then: A transformation to chain after `kfac`. With `track_average()`, `averaged(optimizer, model)`
+            gives a model to evaluate.
         **options: Those of `kfac`, but `example_params`.
 
     Examples:
@@ -113,6 +115,7 @@ class Optimizer(nnx.Optimizer):
         example_batch: Any,
         *,
         wrt: Any = nnx.Param,
+        then: optax.GradientTransformation | None = None,
         **options: Any,
     ) -> None:
         if isinstance(learning_rate, optax.GradientTransformation):
@@ -133,7 +136,7 @@ class Optimizer(nnx.Optimizer):
         weights, shapes = jax.eval_shape(lambda *trees: trees, weights, inputs)
         example = dataclasses.replace(shapes, batch=_map_nodes(_held, example_batch))
         tx = _kfac(learning_rate, on_a_copy, example, example_params=weights, **options)
-        super().__init__(model, tx, wrt=wrt)
+        super().__init__(model, tx if then is None else optax.chain(tx, then), wrt=wrt)
         self._loss_fn = nnx.static(loss_fn)
         self._has_aux, self._axis_name = options.get("has_aux", False), options.get("axis_name")
         self.rng_counts = nnx.data({name: nnx.OptState(x) for name, x in _copies(inputs.counts).items()})

@@ -112,10 +112,7 @@ class RowSparse(metaclass=_NamesRemedy):
         table = jnp.asarray(other)
         if self._is_whole and not placement.on_host(table):
             return table + self.rows.astype(table.dtype)
-        entries = self.ids, self.rows
-        if table.dtype.itemsize < 4 and not self._distinct:
-            entries = placement.auto_sharded(functools.partial(_summed, self.num_rows), *entries)
-        return write_rows(table, *entries, add=True)
+        return write_rows(table, *_entries(self, table.dtype), add=True)
 
     __radd__ = __add__
 
@@ -176,6 +173,19 @@ def _summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, 
     ids, rows = placement.replicate(ids), placement.replicate(rows.astype(working_dtype(rows.dtype)))
     first = first_occurrence(ids, bound=num_rows)
     return jnp.where(first == jnp.arange(len(ids)), ids, num_rows), jax.ops.segment_sum(rows, first, len(ids))
+
+
+def _entries(value: RowSparse, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """The ids and the rows to add to a table of `dtype`."""
+    if dtype.itemsize < 4 and not value._distinct:
+        return placement.auto_sharded(functools.partial(_summed, value.num_rows), value.ids, value.rows)
+    return value.ids, value.rows
+
+
+def as_added(value: RowSparse, dtype: jnp.dtype) -> tuple[jax.Array | None, jax.Array, bool]:
+    """What a table of `dtype` is given: the ids, or None for all; the rows; and whether no id repeats."""
+    ids, rows = (None, value.rows) if value._is_whole else _entries(value, dtype)
+    return ids, rows.astype(dtype), value._distinct or dtype.itemsize < 4
 
 
 def _scalar(value: Any) -> Any:

@@ -1,0 +1,218 @@
+"""An average of the parameters as an optax transformation, and finding it in a state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
+from kfac_jax_port._rows.access import take_rows
+from kfac_jax_port._rows.lag import Clock, Lag
+from kfac_jax_port._rows.row_sparse import as_added, is_row_sparse
+from kfac_jax_port._trees import (
+    Leaves,
+    PyTree,
+    is_array,
+    is_box,
+    is_placeholder,
+    named,
+    only,
+    replace,
+    shapes_of,
+    working_dtype,
+)
+
+_MOST_POWER = 10**6  # which keeps the exponent of the total weight far inside an int32
+
+
+class AverageState(NamedTuple):
+    """The fields of each parameter's `Lag` lie apart, so that `migrate` finds the paths."""
+
+    clock: Clock
+    lag_sums: PyTree  # like the parameters, with their boxes
+    lag_units: Leaves
+    lag_streaks: Leaves
+
+    @property
+    def indexes_rows_itself(self) -> bool:
+        """So `lazy` hands it on whole."""
+        return True
+
+    def moves(self, name: str) -> bool:
+        """`lazy` asks whether it moves a table's idle rows."""
+        return False
+
+    def lags(self) -> dict[str, Lag]:
+        return {n: Lag(x, self.lag_units[n], self.lag_streaks[n]) for n, x in named(self.lag_sums).items()}
+
+
+def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
+    """Passes the updates on, and keeps an average of the parameters, which `averaged` gives.
+
+    After update `t`, counted from 1, has made the parameters `w`, the average `x` becomes
+
+        x + (power + 1) / (t + power) · (w − x)
+
+    Chain it last, after any optimizer: it takes the updates that it sees for those that are applied, and
+    knows of no other change to the parameters. `update` needs `params`.
+
+    The state holds one more copy of the parameters, in float32 at least, and an integer for each row.
+    A `RowSparse` update touches only its own rows of those, yet the average is exact for idle rows too.
+
+    Args:
+        power: Iterate `t` weighs about `t ** power`, so the average lies `1 / (power + 2)` of the run
+            back. 0 gives the plain mean.
+
+    Examples:
+        >>> tx, w = optax.chain(optax.sgd(1.0), track_average(power=0)), jnp.zeros(1)
+        >>> state = tx.init(w)
+        >>> for _ in range(3):
+        ...     updates, state = tx.update(-jnp.ones(1), state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> w.tolist(), averaged(state, w).tolist()
+        ([3.0], [2.0])
+    """
+    check_range("power", power, 0, _MOST_POWER)
+
+    @with_default_promotion
+    def init(params: PyTree) -> AverageState:
+        if is_placeholder(params):
+            return AverageState._make([0, params, 0, 0])
+        own = {name: leaf for name, leaf in named(params).items() if _has_average(leaf)}
+        sums = {name: _zero_sums(leaf) for name, leaf in own.items()}
+        units = {n: placement.row_zeros(x, np.shape(x)[:1], jnp.int32, x.ndim > 0) for n, x in sums.items()}
+        dtype = working_dtype(*(jnp.finfo(x.dtype).dtype for x in sums.values()))
+        clock = Clock(_zeros((), np.int32), _zeros((), np.int32), _zeros((2,), dtype))
+        state = AverageState(clock, only(params, sums), units, {n: _zeros((2,), np.int32) for n in own})
+        return placement.replicate_unplaced(state, own)
+
+    @with_default_promotion
+    def update(
+        updates: PyTree,
+        state: AverageState,
+        params: PyTree = None,
+        *,
+        touched_ids: PyTree = None,
+        row_check: Any = None,
+        **_: Any,
+    ) -> tuple[PyTree, AverageState]:
+        if row_check is not None:  # `lazy` is reading the stages around this one
+            return updates, state
+        if params is None:
+            raise ValueError("`track_average` needs `params`. Call `update(grads, state, params)`.")
+        lags, leaves, gathered = state.lags(), named(params), named(touched_ids)
+        given = named(updates, lambda node: node is None or is_row_sparse(node))
+        whole = [name for name in lags if name not in gathered and given.get(name, 0) is not None]
+        _check_shapes({name: lags[name] for name in whole}, given, "the updates")
+        for name, lag in lags.items():
+            lags[name] = _after(lag, state.clock, given[name], leaves[name], gathered.get(name))
+        sums, units, streaks = ({name: lag[field] for name, lag in lags.items()} for field in range(3))
+        return updates, AverageState(
+            _advanced(state.clock, power), replace(state.lag_sums, sums), units, streaks
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+@with_default_promotion
+def averaged(state: Any, params: PyTree) -> PyTree:
+    """The average that `track_average` keeps, with the structure and the types of `params`.
+
+    It passes over every table, so call it to evaluate and not on each step.
+
+    Args:
+        state: Any tree that holds the state of `track_average`: that of a chain or a wrapper, a linen
+            train state or an NNX optimizer. Under `optax.partition`, each part may have its own.
+        params: The parameters after that state's last update, or the NNX model. Leaves that have no
+            average, such as integers and masked ones, are returned as they are.
+
+    Examples:
+        >>> params = {"w": jnp.ones(2)}
+        >>> averaged(lazy(track_average()).init(params), params)["w"].tolist()
+        [1.0, 1.0]
+    """
+    found = [node for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
+    if not found:
+        raise TypeError(
+            f"This {type(state).__name__} holds no average. Build the optimizer as `optax.chain(tx, "
+            "track_average())`, and call `averaged(state, params)`. A raw checkpoint needs `migrate` first."
+        )
+    leaves, averages = named(params), dict[str, Any]()
+    for own in jax.tree.map(lambda box: jax.tree.leaves(box)[0], found, is_leaf=is_box):
+        lags = own.lags()
+        if twice := sorted(lags.keys() & averages.keys()):
+            raise ValueError(
+                f"This {type(state).__name__} holds several averages of {twice[0]!r}. Pass the part of it "
+                "that holds the one you want, such as `state[-1]` of a chain."
+            )
+        _check_shapes(lags, leaves, "`params`")
+        averages |= {name: _average(lag, own.clock, leaves[name]) for name, lag in lags.items()}
+    # An NNX model shows a shared variable at each of its paths, and the optimizer's state at one.
+    boxes = {name: id(node) for name, node in named(params, is_box).items() if is_box(node)}
+    shared = {box: averages[name] for name, box in boxes.items() if name in averages}
+    return replace(params, {name: shared[box] for name, box in boxes.items() if box in shared} | averages)
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, AverageState)
+
+
+def _has_average(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact) and 0 not in np.shape(leaf)
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return placement.on_device(np.zeros(shape, dtype))
+
+
+def _zero_sums(leaf: Any) -> jax.Array:
+    dtype = working_dtype(jax.typeof(leaf).dtype)
+    if placement.on_host(leaf) and not isinstance(leaf, jax.core.Tracer):
+        return jax.device_put(np.zeros(leaf.shape, dtype), leaf.sharding)
+    return placement.zeros_like(leaf, dtype)
+
+
+def _check_shapes(lags: dict[str, Lag], leaves: Leaves, what: str) -> None:
+    expected = {name: lag.sums.shape for name, lag in lags.items()}
+    found = shapes_of({name: leaves[name] for name in lags if name in leaves})
+    remedy = "If a table has gained rows, use `migrate` first."
+    check_same_shapes(expected, found, what, "the parameters that `track_average` follows", remedy)
+
+
+# Outside `jit`, each of their small operations would be a call of its own.
+_advanced = jax.jit(Clock.advanced, inline=True)
+_after_dense = jax.jit(Lag.after_dense, inline=True)
+_after_rows = jax.jit(Lag.after_rows, inline=True, static_argnames="distinct")
+
+
+def _after(lag: Lag, clock: Clock, update: Any, param: Any, ids: jax.Array | None) -> Lag:
+    """With `ids`, from `lazy`, the update and the parameter are just those rows."""
+    if update is None:
+        return _after_dense(lag, clock, 0.0)
+    dtype, distinct = jax.typeof(param).dtype, True
+    if is_row_sparse(update):
+        ids, update, distinct = as_added(update, dtype)
+        param = take_rows(param, ids) if ids is not None and dtype.itemsize < 4 else param
+    if dtype.itemsize < 4:
+        update = _rounded_change(placement.fetched(param), update if ids is None else update.astype(dtype))
+    return _after_dense(lag, clock, update) if ids is None else _after_rows(lag, clock, ids, update, distinct)
+
+
+@jax.jit(inline=True)
+def _rounded_change(param: jax.Array, update: jax.Array) -> jax.Array:
+    """What adding `update` does to a parameter of few digits, which may be nothing."""
+    before = param.astype(jnp.float32)
+    after = (before + update).astype(param.dtype).astype(jnp.float32)
+    # A compiler may drop a pair of casts, but not this.
+    return jax.lax.reduce_precision(after, 8, jnp.finfo(param.dtype).nmant) - before
+
+
+@jax.jit(inline=True)
+def _average(lag: Lag, clock: Clock, param: jax.Array) -> jax.Array:
+    value = Lag.value
+    for _ in range(clock.steps.ndim):  # a state from `vmap` or `pmap`
+        value = jax.vmap(value)
+    return (placement.fetched(param) - value(lag, clock)).astype(param.dtype)
