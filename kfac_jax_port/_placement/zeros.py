@@ -31,10 +31,10 @@ def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
     """Zeros that are sharded like `leaf`, on the device even if it is on the host."""
     if sharding := _sharding(leaf):
         return jnp.zeros(leaf.shape, dtype, device=sharding)
-    if _sharded_by_compiler(
-        leaf
-    ):  # the sharding is not in the type, but what is computed from it inherits it
-        return abs(jnp.nan_to_num(leaf.astype(dtype))) * 0
+    if _sharded_by_compiler(leaf):
+        # The sharding is not in the type, but what is computed from it inherits it. The compiler would
+        # replace an integer times 0 by a constant.
+        return (abs(jnp.nan_to_num(leaf.astype(jnp.float32))) * 0).astype(dtype)
     is_placed = isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", False)
     return jnp.zeros_like(leaf, dtype) if is_placed else _zeros(np.shape(leaf), dtype)
 
