@@ -11,7 +11,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
 from kfac_jax_port._rows.access import take_rows
 from kfac_jax_port._rows.lag import Clock, Lag
-from kfac_jax_port._rows.row_sparse import as_added, is_row_sparse
+from kfac_jax_port._rows.row_sparse import as_added, is_row_sparse, with_rows
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -95,6 +95,7 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
         state: AverageState,
         params: PyTree = None,
         *,
+        all_params: PyTree = None,
         touched_ids: PyTree = None,
         row_check: Any = None,
         **_: Any,
@@ -105,14 +106,15 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
             raise ValueError("`track_average` needs `params`. Call `update(grads, state, params)`.")
         lags, leaves, gathered = state.lags(), named(params), named(touched_ids)
         given = named(updates, lambda node: node is None or is_row_sparse(node))
-        whole = [name for name in lags if name not in gathered and given.get(name, 0) is not None]
-        _check_shapes({name: lags[name] for name in whole}, given, "the updates")
+        tables = {name: table for name, table in named(all_params).items() if name in gathered}
+        moving = {name: lag for name, lag in lags.items() if given.get(name, 0) is not None}
+        _check_shapes(moving, given | tables, "the updates")
+        passed: Leaves = {}
         for name, lag in lags.items():
-            lags[name] = _after(lag, state.clock, given[name], leaves[name], gathered.get(name))
+            lags[name], passed[name] = _after(lag, state.clock, given[name], leaves[name], gathered.get(name))
         sums, units, streaks = ({name: lag[field] for name, lag in lags.items()} for field in range(3))
-        return updates, AverageState(
-            _advanced(state.clock, power), replace(state.lag_sums, sums), units, streaks
-        )
+        state = AverageState(_advanced(state.clock, power), replace(state.lag_sums, sums), units, streaks)
+        return replace(updates, passed, is_row_sparse), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -188,17 +190,28 @@ _after_dense = jax.jit(Lag.after_dense, inline=True)
 _after_rows = jax.jit(Lag.after_rows, inline=True, static_argnames="distinct")
 
 
-def _after(lag: Lag, clock: Clock, update: Any, param: Any, ids: jax.Array | None) -> Lag:
-    """With `ids`, from `lazy`, the update and the parameter are just those rows."""
+def _after(lag: Lag, clock: Clock, update: Any, param: Any, ids: jax.Array | None) -> tuple[Lag, Any]:
+    """The next lag, and the update to pass on. With `ids`, from `lazy`, both arrays are just those rows."""
     if update is None:
-        return _after_dense(lag, clock, 0.0)
-    dtype, distinct = jax.typeof(param).dtype, True
+        return _after_dense(lag, clock, 0.0), None
+    dtype, change, distinct = jax.typeof(param).dtype, update, True
     if is_row_sparse(update):
-        ids, update, distinct = as_added(update, dtype)
-        param = take_rows(param, ids) if ids is not None and dtype.itemsize < 4 else param
+        ids, change, distinct = as_added(update, dtype)
+    if ids is None:
+        change = _rounded_change(placement.fetched(param), change) if dtype.itemsize < 4 else change
+        return _after_dense(lag, clock, change), update
     if dtype.itemsize < 4:
-        update = _rounded_change(placement.fetched(param), update if ids is None else update.astype(dtype))
-    return _after_dense(lag, clock, update) if ids is None else _after_rows(lag, clock, ids, update, distinct)
+        rows, update = _read_first(take_rows(param, ids) if is_row_sparse(update) else param, update)
+        change = _rounded_change(rows, change.astype(dtype))
+    return _after_rows(lag, clock, ids, change, distinct), update
+
+
+def _read_first(rows: jax.Array, update: Any) -> tuple[jax.Array, Any]:
+    """Puts the read of a table's `rows` before the write of its `update`, or the compiler would copy it."""
+    rows = jax.lax.optimization_barrier(rows)
+    own = update.rows if is_row_sparse(update) else update
+    own = jnp.where(jnp.isnan(rows), jnp.nan, own)  # which changes no parameter
+    return rows, with_rows(update, own) if is_row_sparse(update) else own
 
 
 @jax.jit(inline=True)
