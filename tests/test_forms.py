@@ -376,3 +376,22 @@ def test_small_learned_weights_do_not_lengthen_the_tables_step(by_hand):
     params, tx = {"table": jnp.zeros((12, 2)), "weights": jnp.full(4, 1e-3)}, kj.kfac(0.03, loss_fn, ids)
     updates, _ = jax.jit(tx.update)(jax.grad(loss_fn)(params, ids), tx.init(params), params, batch=ids)
     np.testing.assert_allclose(updates["table"], 3 * 0.03, rtol=1e-3)  # as for a plain lookup
+
+
+@pytest.mark.parametrize(
+    "own_loss",
+    [jnp.square, lambda x: -jnp.take_along_axis(jax.nn.log_softmax(x), np.zeros((3, 1), int), 1)],
+    ids=["a square", "a label's log-probability"],
+)
+def test_a_loss_written_by_hand_is_not_taken_for_a_penalty_on_a_bags_rows(own_loss):
+    table, batch = normal(0, 12, 2), (np.arange(12).reshape(3, 4), 1 + abs(normal(1, 3, 4)))
+
+    def update(pool):
+        def loss_fn(table, batch):
+            return own_loss(pool(table, *batch)).mean()
+
+        tx = kj.kfac(0.03, loss_fn, batch)
+        return jax.jit(tx.update)(jax.grad(loss_fn)(table, batch), tx.init(table), table, batch=batch)[0]
+
+    by_hand = update(lambda table, ids, weights: POOLS["einsum"](table[ids], weights))
+    np.testing.assert_allclose(by_hand, update(kj.embedding_bag), rtol=1e-3, atol=1e-6)

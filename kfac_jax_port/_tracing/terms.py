@@ -95,7 +95,7 @@ def _hidden_divisor(loss: Value) -> float:
 
 def penalizes_rows(loss: Value) -> bool:
     """Whether one of the `example_losses` is a function of each looked-up row by itself, as a norm is."""
-    while (step := loss.producer) and step.name not in GATHERS:
+    while (step := loss.producer) and (step.name not in GATHERS or step.inputs[0].is_data):
         parts = {*_learned(loss.sources)}
         if len(parts) != 1 or step.name in (*SUMS, *_SUMS):
             return False
