@@ -81,8 +81,8 @@ def clicks(share: float, seed: int = 0) -> Case:
     )
 
 
-def clicks_under_an_mlp(share: float, seed: int = 0) -> Case:
-    """Two tables, with the same score."""
+def clicks_under_an_mlp(share: float, seed: int = 0, widths: tuple[int, ...] = (16, 32, 1)) -> Case:
+    """Two tables, with the same score. With the widths `(16, 1)` they are under a head."""
     rng = np.random.default_rng(seed)
     ids = np.stack([rng.integers(0, 500, (2000, 256)), rng.zipf(1.3, (2000, 256)) % 200], -1)
     chances = _chances(rng, share, 500)[ids[..., 0]] * _chances(rng, 1, 200)[ids[..., 1]]
@@ -95,7 +95,7 @@ def clicks_under_an_mlp(share: float, seed: int = 0) -> Case:
     tables = {"users": rng.normal(0, 0.05, (500, 8)), "items": rng.normal(0, 0.05, (200, 8))}
     return Case(
         lambda p, batch: _bernoulli(logits(p, batch[0]), batch[1]).mean(),
-        tables | {"layers": _mlp(rng, 16, 32, 1)},
+        tables | {"layers": _mlp(rng, *widths)},
         (ids, np.float32(clicked)),
         _at_end(lambda p: jax.nn.sigmoid(logits(p, ids.reshape(-1, 2))).mean() / clicked.mean()),
     )

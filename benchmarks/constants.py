@@ -25,6 +25,7 @@ WITHOUT = {
     "INPUT_DAMPING": 1e-4,
     "OUTPUT_DAMPING": 1e-4,
     "TABLE_OUTPUT_DAMPING": 1.0,
+    "LONE_DAMPING": 1.0,
     "FORGETTING": _NEVER,
     "MEMORY": _NEVER,
     "CLIP": _NEVER,
@@ -35,6 +36,8 @@ WITHOUT = {
     "OWN_SCALE": _NEVER,
     "RARE_FEATURE": 0.0,
     "VECTOR_SCALE": 1.0,
+    "HEAD_SCALE": 1.0,
+    "TOWER_SCALE": 1.0,
     "PRIOR_LOOKUPS": 0.0,
     "PRIOR_VISITS": 0.0,
     "MOST_REACH": 1.0,
@@ -73,6 +76,8 @@ def _set_to(values: jax.Array) -> Iterator[None]:
 def of_task(task: Task, seed: int) -> Score:
     """The validation loss, at the task's stored setting."""
     tuned, batches = store.settings(task, ["kfac"])["kfac"], task.batches(task.steps, seed)
+    if task.open_ended:
+        raise store.SettingsError(f"{task.name} has no known length. Choose a task that has one.")
     rate = optimizers.schedule(tuned["rate"], task.steps)
     tx = kj.kfac(rate, task.loss, batches[0], weight_decay=tuned.get("weight_decay", 0))
     init = jax.jit(tx.init)

@@ -3,6 +3,8 @@
 Each block is a matrix of inputs × outputs. `observe` takes rows `a` and `g`, and `step` the gradient.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 
 DEFAULTS = {"damping": 1.0, "absolute_damping": 0.0, "normalize": True, "decay": 0.8}
@@ -52,7 +54,7 @@ def gram_of(whitened):
 class Dense:
     has_momentum, momentum_first, reads_data = True, True, False
     sums, seen, at_refresh, m, stale = None, 0, 0, 0, False
-    clips = restarts = 0
+    clips, restarts, decays = 0, 0, 1
 
     def __init__(self, options):
         self.o, self.means = options, {}
@@ -148,6 +150,21 @@ class FirstLayer(Dense):
     reads_data = True
 
 
+class Head(Dense):
+    times, decays = 3, 1
+
+    def __init__(self, options):
+        super().__init__(SimpleNamespace(**vars(options) | {"orthogonalize": False}))
+        self.alpha = self.gamma = 10 * options.damping
+
+    def scale(self):
+        return self.times
+
+
+class Tower(Head):
+    times = decays = 0.1
+
+
 class LoneScale(Dense):
     def invert(self):
         G, self.A_inverse = self.sums[2], np.eye(1)
@@ -238,6 +255,11 @@ class Table(Dense):
         return self.o.table_scale
 
 
+class TableUnderAHead(Table):
+    def scale(self):
+        return self.o.table_scale / 3
+
+
 class Fallback(Dense):
     def observe(self):
         pass
@@ -289,5 +311,6 @@ def train(blocks, weights, model, batches, rate, o):
             if block.has_momentum and not first:
                 D = block.nesterov(D, o.momentum)
             decaying = W if b is None or o.decay_idle_rows else W * (b > 0)[:, None]
-            weights = weights | {name: W - rate(t) * (block.scale() * D + o.weight_decay * decaying)}
+            step = block.scale() * D + block.decays * o.weight_decay * decaying
+            weights = weights | {name: W - rate(t) * step}
         yield weights

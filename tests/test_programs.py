@@ -175,7 +175,8 @@ def test_layers_on_either_side_of_an_effect_step_as_they_do_without_it():
 
     def run(between):
         def loss_fn(p, ids):
-            return kj.losses.l2_loss(between(p["table"][ids]) @ p["kernel"]).mean()
+            # A reference hides a head, so here the kernel is none either way.
+            return kj.losses.l2_loss(jnp.arcsinh(between(p["table"][ids])) @ p["kernel"]).mean()
 
         return train(kj.kfac(0.1, loss_fn, IDS), loss_fn, params, [IDS] * 3, sparse=True)[0]
 

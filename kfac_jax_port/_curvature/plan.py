@@ -14,6 +14,7 @@ from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import loss_terms, model_values
 from kfac_jax_port._tracing.program import Users, users
+from kfac_jax_port._tracing.shallow import lone_layers
 from kfac_jax_port._tracing.terms import example_losses, penalizes_rows
 from kfac_jax_port._trees import working_dtype
 
@@ -91,8 +92,12 @@ def make_plan(
             shapes, foldings = kernel.shapes + blocks.pop(bias.name).shapes, (*kernel.foldings, bias.folding)
             blocks[name] = kernel._replace(names=(name, bias.name), shapes=shapes, foldings=foldings)
     layers = {name: usages[name].layers or [whole(name, program.params[name])] for name in blocks}
-    for name in (name for name in blocks if not one_batch):
-        blocks[name] = blocks[name]._replace(reads_data=all(map(_reads_data, layers[name])))
+    if not one_batch:
+        lookups = (x for own in layers.values() for x in own if isinstance(x, Lookup))
+        roles = lone_layers(program, uses, lookups, in_model, tagged)
+        for name, block in blocks.items():
+            role = roles.get(name, "") if chosen(name).by_layer else ""
+            blocks[name] = block._replace(reads_data=all(map(_reads_data, layers[name])), role=role)
     return Plan(program, uses, list(blocks.values()), layers, one_batch)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._factors import algebra as factors
 from kfac_jax_port._factors.buckets import Buckets, for_each_row, once, pick
-from kfac_jax_port._factors.declared import Declared, Inverses, Sides
+from kfac_jax_port._factors.declared import Declared, Factors, Inverses, Sides
 from kfac_jax_port._factors.inversion import invert_all
 
 
@@ -75,11 +75,15 @@ def _added(
     has_input = declared.flat(lambda own: own.input is not None or own.input_mean is not None, 0) > 0
     absolute = absolute / input_mean / output_mean
     absolute = jnp.where(has_input, factors.root(absolute), absolute)
-    on_input = settings.INPUT_DAMPING if normalize else settings.TEXTBOOK_INPUT_DAMPING
+
+    def on_input(own: Factors) -> float:
+        usual = settings.INPUT_DAMPING if own.input_damping is None else own.input_damping
+        return (own.input is not None) * (usual if normalize else settings.TEXTBOOK_INPUT_DAMPING)
+
     on_output = declared.flat(
         lambda own: own.output_damping if normalize else settings.TEXTBOOK_OUTPUT_DAMPING, 0
     )
-    shift = has_input * absolute + relative * declared.flat(lambda own: on_input * (own.input is not None), 0)
+    shift = has_input * absolute + relative * declared.flat(on_input, 0)
 
     scaled = {(name, int(declared.stacks[name].input is None)) for name in features.places if normalize}
     shares = {

@@ -12,6 +12,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
 from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._optimizer.table_scales import is_scaled
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
 from kfac_jax_port._rules.context import Context
@@ -27,7 +28,7 @@ class Descent:
     learning_rate: Any = -1.0
     momentum: Any = None
     weight_decay: Any = None  # None for none, so that tables need not be read
-    table_scale: Any = 1.0
+    table_scale: Any = 1.0  # one number, or a flat vector
     decay_idle_rows: bool = dataclasses.field(default=False, metadata={"static": True})
     decaying: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
@@ -72,7 +73,7 @@ class Descent:
     ) -> tuple[Leaves, jax.Array, KfacState]:
         """The updates, each in its gradient's form; and `KfacState.step_sizes`."""
         normalize, rate, decaying = context.options.normalize, self.learning_rate, self.decaying
-        is_table = stacking.constant(lambda stack, block: stack.takes_table_scale and block.is_lookup, bool)
+        is_table = stacking.constant(is_scaled, bool)
         rates = stacking.constant(lambda stack, block: stack.scale(block, normalize))
         rates = -rate * jnp.where(is_table, self.table_scale * rates, rates)
         lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
@@ -88,7 +89,9 @@ class Descent:
         for block in stacking.plan.blocks:
             for name in block.names:
                 if name in decaying and name not in sweeps:
-                    steps[name] -= rate * self.weight_decay * self._decaying(stacking, block, name, context)
+                    # At the full decay, a tower's short steps could not keep it from collapsing.
+                    own = rate * settings.TOWER_SCALE if normalize and block.role == "tower" else rate
+                    steps[name] -= own * self.weight_decay * self._decaying(stacking, block, name, context)
                 updates[name] = context.gradients.shaped(name, steps[name])
         for name in sorted(decaying & sweeps.keys()):
             updates[name], sweeps[name] = with_idle_rows(

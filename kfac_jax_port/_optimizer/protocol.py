@@ -9,7 +9,7 @@ import optax
 
 from kfac_jax_port._checks import check_loss_fn, check_same_shapes, with_default_promotion
 from kfac_jax_port._curvature.requests import check_estimator
-from kfac_jax_port._optimizer import hyperparameters
+from kfac_jax_port._optimizer import hyperparameters, table_scales
 from kfac_jax_port._optimizer.descent import Descent
 from kfac_jax_port._optimizer.evidence import of_batch
 from kfac_jax_port._optimizer.integers import IntegerTracer
@@ -39,7 +39,7 @@ _MISSING: Any = object()
 
 
 def transformation(
-    planner: Planner, options: Options, descent: Descent, mask: Any = None
+    planner: Planner, options: Options, descent: Descent, mask: Any = None, by_table: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
     check_loss_fn(planner.loss_fn)
     check_estimator(planner.estimator)
@@ -63,6 +63,8 @@ def transformation(
         trained = [name for name in own if is_trainable(own[name])]
         decaying_names(mask, params, whole, trained)  # refuses a bad mask before the first step
         stacking = planner.for_example(whole, own)
+        if by_table is not None:
+            table_scales.flat(by_table, stacking, whole)  # likewise
         state = initial_state(stacking, own, options.normalize)._replace(**descent.init(stacking, params))
         whole_state = Tallying(state, empty_tally(stacking, own)) if accumulating.get() else state
         return replicate_unplaced(jax.tree.map(on_device, whole_state), like=own)
@@ -84,6 +86,8 @@ def transformation(
         check_blocks(_bare(state), stacking, options.normalize, swept, descent.momentum is not None)
         traced, last = hyperparameters.from_array(numbers, options, descent, stacking.dtype)
         last = dataclasses.replace(last, decaying=decaying)
+        if by_table is not None:
+            last = dataclasses.replace(last, table_scale=table_scales.flat(by_table, stacking, whole))
         if isinstance(state, KfacState):
             evidence = of_batch(stacking, state.steps, traced)
             return update(stacking, grads, evidence, own, state, traced, last)

@@ -6,6 +6,7 @@ from typing import Any
 import optax
 
 from kfac_jax_port._checks import check_flag, check_range
+from kfac_jax_port._optimizer import table_scales
 from kfac_jax_port._optimizer.descent import Descent
 from kfac_jax_port._optimizer.injection import injectable
 from kfac_jax_port._optimizer.planner import Planner
@@ -90,7 +91,7 @@ def kfac(
     weight_decay: float = 0.0,
     mask: Any = None,
     decay_idle_rows: bool = True,
-    table_scale: float = 3.0,
+    table_scale: float | PyTree = table_scales.USUAL,
     orthogonalize: bool = True,
     damping: float = 1.0,
     absolute_damping: float = 0.0,
@@ -127,7 +128,8 @@ def kfac(
             of one, or a function from the parameters to either. By default all do.
         decay_idle_rows: Whether the rows that a batch does not look up decay too. With a row-sparse gradient,
             one catches up when it is next looked up, or when a sweep of a batch's worth of rows passes it.
-        table_scale: How many times as far tables step.
+        table_scale: How many times as far tables step: a number, or a tree of them, which may be partial
+            or keyed by whole paths, as in `{"relations": 0.5}`. A table that it leaves out has 3.
 
     Examples:
         >>> loss_fn = lambda table, ids: losses.l2_loss(table[ids]).mean()
@@ -142,7 +144,7 @@ def kfac(
         check_range("learning_rate", learning_rate, 0)
     check_range("momentum", momentum, 0, 1, below=True)
     check_range("weight_decay", weight_decay, 0)
-    check_range("table_scale", table_scale, 0)
+    table_scale, by_table = table_scales.split(table_scale)
     check_flag("decay_idle_rows", decay_idle_rows)
     no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     descent = Descent(
@@ -153,4 +155,4 @@ def kfac(
         damping, absolute_damping, decay, update_every, invert_every, seed, normalize, orthogonalize
     )
     planner = Planner(loss_fn, example_batch, estimator, blocks, has_aux, example_params, axis_name)
-    return transformation(planner, options, descent, mask)
+    return transformation(planner, options, descent, mask, by_table)

@@ -1,6 +1,6 @@
 """Dense layers, convolutions and experts: `A⁻¹ M G⁻¹`, orthogonalized in the whitened space."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _settings as settings
-from kfac_jax_port._curvature import Activations, LayerMoments, Moments, Outputs, linear
+from kfac_jax_port._curvature import Activations, Block, LayerMoments, Moments, Outputs, linear
 from kfac_jax_port._curvature.requests import KRONECKER
 from kfac_jax_port._factors.buckets import concatenate
 from kfac_jax_port._factors.declared import Factors
@@ -25,6 +25,21 @@ class DenseState(NamedTuple):
 
 class Kronecker(MeasuredRule):
     title, kinds, is_general = "kronecker", (KRONECKER,), True
+
+    def stack_key(self) -> Hashable:
+        return super().stack_key(), bool(self.block.role)
+
+    def label(self) -> str:
+        return super().label() + f", a {self.block.role}" * bool(self.block.role)
+
+    def scale(self, block: Block, normalize: bool) -> float:
+        scales = {"head": settings.HEAD_SCALE, "tower": settings.TOWER_SCALE}
+        return scales.get(block.role, 1.0) if normalize else 1.0
+
+    @property
+    def is_orthogonalized(self) -> bool:
+        """A head or a tower is not: its weak directions hold the rows' noise, which that would lift."""
+        return min(self.block.shape[1:]) > 1 and not self.block.role
 
     def init(self, params: Leaves) -> DenseState:
         return DenseState(self.zeros((min(self.block.shape[1:]),) * 2))
@@ -48,7 +63,9 @@ class Kronecker(MeasuredRule):
 
     def declare(self, statistics: LayerMoments) -> Factors:
         inputs, rows, outputs, deviations = statistics
-        return Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs), deviations, rows)
+        own = Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs), deviations, rows)
+        heavy = settings.LONE_DAMPING
+        return own._replace(input_damping=heavy, output_damping=heavy) if self.block.role else own
 
     @classmethod
     def directions(
@@ -58,7 +75,7 @@ class Kronecker(MeasuredRule):
         options, inverses = context.options, context.inverses
         if not options.normalize:
             return super().directions(stacks, matrices, states, context)
-        offsets = {s.name: s.offset for s in stacks if options.orthogonalize and min(s.block.shape[1:]) > 1}
+        offsets = {s.name: s.offset for s in stacks if options.orthogonalize and s.is_orthogonalized}
         operands = {name: Operands(matrices[name], inverses.sides[name], *states[name]) for name in offsets}
         units = context.unit * jax.lax.rsqrt(inverses.input_mean)  # of the whitened `M`
         # The unit of an idle group dies away with its momentum.

@@ -69,7 +69,10 @@ class Table(MeasuredRule):
         return Factors(None, output, settings.TABLE_OUTPUT_DAMPING, input_mean=mean)
 
     def scale(self, block: Block, normalize: bool) -> float:
-        return 1 / block.gain if normalize else 1.0
+        return 1 / (block.gain * (settings.HEAD_SCALE if block.role else 1)) if normalize else 1.0
+
+    def label(self) -> str:
+        return super().label() + f", {self.block.role}" * bool(self.block.role)
 
     def gradient(self, gradients: Gradients) -> list[Pack]:
         return gradients.packs
