@@ -162,7 +162,9 @@ def test_the_suites_lazy_baselines_run(name):
 
     def run(x):
         return traced_update(
-            optimizers.baseline(name, optimizers.Setting(*[x] * 6), x, True, True), grads, params
+            optimizers.baseline(name, optimizers.Setting(*[x] * 7), x, ("table", "other"), True),
+            grads,
+            params,
         )
 
     assert jax.eval_shape(lambda x: run(x) and x, 0.5).shape == ()

@@ -169,7 +169,7 @@ def test_one_compiled_step_serves_any_setting(task):
 @pytest.mark.parametrize("name", ["adam", "muon"])
 def test_a_baseline_is_stock_optax_with_a_rate_for_the_tables_and_the_decoder(name):
     shapes = {"words": {"embedding": (5, 3)}, "mlp": {"kernel": (3, 4)}, "decoder": {"kernel": (4, 5)}}
-    rng, setting = np.random.default_rng(0), Setting(0.1, 3.0, 0.6, 0.99, 9.0, 0.5)
+    rng, setting = np.random.default_rng(0), Setting(0.1, 3.0, 0.6, 0.99, 9.0, weight_decay=0.5)
     params, *gradients = (
         {k: {n: jnp.float32(rng.normal(size=s)) for n, s in own.items()} for k, own in shapes.items()}
         for _ in range(3)
@@ -181,7 +181,7 @@ def test_a_baseline_is_stock_optax_with_a_rate_for_the_tables_and_the_decoder(na
             updates, state = tx.update(part(gradient), state, part(params))
         return updates
 
-    found = second_update(optimizers.baseline(name, setting, 10, decays=True))
+    found = second_update(optimizers.baseline(name, setting, 10, decaying=("table", "decoder", "other")))
     for layer, scale in (("words", 3), ("mlp", 1), ("decoder", 9)):
         rate = optimizers.schedule(0.1 * scale, 10)
         stock = optax.adamw(rate, 0.6, 0.99, weight_decay=0.5 / scale)
@@ -215,7 +215,9 @@ def test_trials_resume_from_disk(tmp_path):
 def measurement(name, kfac_loss, cost_of_muons_loss):
     def result(optimizer, seconds, loss):
         losses, curve = [loss - 0.01, loss, loss + 0.01], [Point(1, 0.5, 0.9), Point(100, seconds, loss)]
-        return Result(optimizer, Setting(0.1), 2.0, 10**6, losses, [seconds] * 3, [0.0] * 3, curve)
+        return Result(
+            optimizer, Setting(0.1), 2.0, 10**6, 10, losses, [100] * 3, [seconds] * 3, [0.0] * 3, curve
+        )
 
     results = {
         "adam": result("adam", 8, 0.5),
@@ -389,3 +391,69 @@ def test_the_plots_draw_the_measured_curves_rates_and_speedups(tmp_path, monkeyp
     labels = [text.get_text() for text in saved["suite-speedups"].axes[0].texts]
     assert labels == ["2.00", "2.00", "3.00", "missed"]
     assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(saved)
+
+
+def test_without_a_length_the_rate_is_constant_and_the_average_is_scored(task):
+    task = dataclasses.replace(task, open_ended=True)
+    params = average = task.initial_params(0)
+    for t, batch in enumerate(task.batches(9, 0), 1):
+        grads = jax.grad(task.loss)(params, batch)
+        params = jax.tree.map(lambda w, g, t=t: w - 0.1 * min(t / 5, 1) * g, params, grads)
+        average = jax.tree.map(lambda x, w, t=t: x + 3 / (t + 2) * (w - x), average, params)
+    run = Runner(task, "sgd")(0.1, 9, momentum=0.0, power=2.0)
+    assert run.loss == pytest.approx(float(task.validation_loss(average)), rel=1e-5)
+
+
+def test_a_stream_keeps_its_order_and_each_batch_is_scored_before_it_is_learned(task):
+    task = dataclasses.replace(task, is_stream=True)
+    batches, params, scores = task.batches(4, seed=1), task.initial_params(1), []
+    assert np.ravel([batch["row"] for batch in batches]).tolist() == task.train["row"].tolist()
+    for batch, rate in zip(batches, optimizers.schedule(0.3, 4)(np.arange(4)), strict=True):
+        score, grads = jax.value_and_grad(task.loss)(params, batch)
+        params = optax.tree.add_scale(params, -rate, grads)
+        scores.append(score)
+    assert Runner(task, "sgd")(0.3, 4, seed=1, momentum=0.0).loss == pytest.approx(np.mean(scores), rel=1e-5)
+
+
+def test_early_stopping_keeps_the_last_real_gain_and_waits_two_more_checks(task):
+    losses, seen = [5.0, 4.0, 4.5, 3.0, 2.999, 3.5, 1.0], []
+
+    def validate(params):
+        seen.append(np.array(params["params"]["kernel"]))
+        return losses[len(seen) - 1]
+
+    run = Runner(dataclasses.replace(task, checks_every=2, validation_loss=validate), "sgd")(0.01, 20)
+    assert (run.steps, run.loss, [point.steps for point in run.curve]) == (8, 3.0, [2, 4, 6, 8, 10, 12])
+    np.testing.assert_array_equal(run.params["params"]["kernel"], seen[3])
+
+
+def test_one_run_is_timed_to_where_it_first_reaches_a_loss():
+    curve = [Point(10, 1, 5.0), Point(40, 4, 3.0), Point(50, 5, 6.0), Point(60, 6, 2.5)]
+    assert ladder.cost_on_the_way(curve, 4.0) == Cost(20, 2)
+    assert ladder.cost_on_the_way(curve, 5.5) == Cost(10, 1)
+    assert ladder.cost_on_the_way(curve, 2.0) is None
+
+
+def test_a_baseline_that_stops_early_is_raced_to_the_point_that_it_keeps():
+    muon = dataclasses.replace(WON.results["muon"], steps=[25] * 3, seconds=[1.5] * 3)
+    won, lost = (
+        summary.summarize(dataclasses.replace(m, results=m.results | {"muon": muon})) for m in (WON, LOST)
+    )
+    assert won.speedups["best"] == summary.Speedup([25 / 50] * 3, [1.5 / 3] * 3, misses=0)
+    assert lost.speedups["best"] == summary.Speedup([0.5] * 3, [1.5 / (50 * 0.06)] * 3, misses=3)
+    assert summary.wait(muon) == (2 + 4 * 1.5, 2 + 10 * 4 * 1.5)  # its user waits for all 100 steps
+
+
+def test_the_wait_counts_compiling_once_and_every_tuning_run(tmp_path):
+    rows = [line.replace(" ", "") for line in report.write([WON, LOST], {}, tmp_path).splitlines()]
+    assert "|won|10.0/82(10)|11.0/92(10)|8.0/62(10)|" in rows
+    assert f"|meanofall|1.25/{82 / 62:.2f}|1.38/{92 / 62:.2f}||" in rows
+
+
+@pytest.mark.parametrize("name", ["adam", "kfac"])
+def test_a_task_may_spare_its_layers_the_weight_decay(task, name):
+    runner = Runner(dataclasses.replace(task, decays=True, spares_layers=True), name)
+    plain, decayed = (runner(0.1, 1, weight_decay=x).params["params"] for x in (0.0, 2.0))
+    start = task.initial_params(0)["params"]
+    np.testing.assert_array_equal(plain["kernel"], decayed["kernel"])
+    np.testing.assert_allclose(plain["embedding"] - decayed["embedding"], 0.2 * start["embedding"], atol=1e-6)

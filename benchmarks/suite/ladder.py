@@ -1,7 +1,8 @@
-"""What an optimizer needs to reach a loss. The schedule depends on the length, so each length is a run."""
+"""What an optimizer needs to reach a loss. Where the schedule depends on the length, each length is a run."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable
@@ -26,9 +27,16 @@ def cost(point: Callable[[int], Point], target: float, budget: int, first: int =
     The loss is taken as linear in the logarithm of the length. It is convex, so this errs on the long side.
     """
     lengths = search.bracket(lambda steps: point(steps).loss, target, budget, first)
-    if lengths is None:
-        return None
-    short, long = map(point, lengths)
+    return None if lengths is None else _between(point(lengths[0]), point(lengths[1]), target)
+
+
+def cost_on_the_way(curve: list[Point], target: float) -> Cost | None:
+    """Likewise between the two points of one run, where it first reaches `target`."""
+    pairs = itertools.pairwise([curve[0], *curve])
+    return next((_between(short, long, target) for short, long in pairs if long.loss <= target), None)
+
+
+def _between(short: Point, long: Point, target: float) -> Cost:
     share = (target - long.loss) / (short.loss - long.loss) if short.loss > target else 0.0
 
     def between(low: float, high: float) -> float:
@@ -64,11 +72,19 @@ class Ladder:
         return run
 
     def point(self, steps: int) -> Point:
-        """The end of a run of this length, which is made on first use."""
+        """The end of a run of this length, which is made on first use; or what early stopping keeps."""
         if steps not in self.runs:
             progress = functools.partial(self._progress, steps)
             self.runs[steps] = self._train(steps, every=self._every, progress=progress)
-        return Point(steps, statistics.median(self._seconds[steps]), self.runs[steps].loss)
+        run = self.runs[steps]
+        return Point(run.steps, statistics.median(self._seconds[steps]), run.loss)
+
+    def cost(self, target: float) -> Cost | None:
+        task = self.runner.task
+        if not task.checks_every:
+            return cost(self.point, target, task.steps)
+        self.point(task.steps)
+        return cost_on_the_way(self.runs[task.steps].curve, target)
 
     def retime(self) -> None:
         """Times once more each run that is too short to trust."""

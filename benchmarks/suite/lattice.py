@@ -22,6 +22,7 @@ _AXES = {
     "momentum": _Axis(lambda i: max(0.0, round(1 - 0.1 * 2**i, 6)), range(-5, 5)),
     "beta2": _Axis(lambda i: 1 - 0.001 * 10**i, range(3)),  # a longer memory than 0.999's outlasts every run
     "decoder_scale": _Axis(lambda i: 3.0**i),
+    "power": _Axis(lambda i: 8 * 4.0**i, range(-1, 6)),  # the last is as good as no average
     "weight_decay": _Axis(lambda i: 2.0**i, range(-8, 7)),
 }
 
@@ -34,6 +35,7 @@ def fields(task: Task, optimizer: str) -> list[str]:
         "momentum": optimizer in MOMENTUM,
         "beta2": optimizer in ("adam", "muon", "soap"),
         "decoder_scale": "decoder" in task.roles and optimizer != "kfac",
+        "power": task.is_stream and task.open_ended,  # the data drift, so the usual average may lag
         "weight_decay": task.decays,
     }
     return [name for name, wanted in searched.items() if wanted]

@@ -27,7 +27,9 @@ class Result:
     setting: Setting
     compile_seconds: float
     state_bytes: int
+    trials: int  # the runs that tuned it
     losses: list[float]
+    steps: list[int]  # the budget, or fewer after early stopping
     seconds: list[float]
     metrics: list[float]
     curve: list[Point]  # of the first seed
@@ -78,8 +80,9 @@ def _measure(
     log: Callable[[str], None],
 ) -> Measurement:
     def show(form: str, seed: int, steps: int, end: Point) -> None:
-        if end.steps == steps:
-            log(f"{task.name} seed {seed}: {form}, {steps} steps: loss {end.loss:.4f} in {end.seconds:.2f} s")
+        if end.steps == steps or task.checks_every:
+            figures = f"{end.steps} steps: loss {end.loss:.4f} in {end.seconds:.2f} s"
+            log(f"{task.name} seed {seed}: {form}, {figures}")
 
     log(f"{task.name}: compiling")
     for runner in forms.values():
@@ -87,7 +90,7 @@ def _measure(
     seeds: list[dict[str, Ladder]] = []
 
     def costs(form: str) -> list[Cost | None]:
-        return [ladder.cost(own["kfac"].point, own[form].point(task.steps).loss, task.steps) for own in seeds]
+        return [own["kfac"].cost(own[form].point(task.steps).loss) for own in seeds]
 
     rivals = [form for form in forms if form != "kfac" and task.races]
     for seed in SEEDS:
@@ -107,7 +110,9 @@ def _measure(
             seeds[0][form].setting(task.steps),
             runner.compile_seconds,
             runner.state_bytes,
+            trials=len(settings[form]["trials"]),
             losses=[run.loss for run in runs],
+            steps=[run.steps for run in runs],
             seconds=[own[form].point(task.steps).seconds for own in seeds],
             metrics=[float(task.test_metric(run.params)) for run in runs],
             curve=runs[0].curve,
@@ -134,5 +139,5 @@ def _measure(
         results,
         costs={form: costs(form) for form in rivals},
         ends=[*map(first.point, sorted(first.runs))],
-        untuned={name: untuned_loss(name) for name in common if name in forms},
+        untuned={name: untuned_loss(name) for name in common if name in forms and not task.open_ended},
     )

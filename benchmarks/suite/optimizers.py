@@ -1,7 +1,7 @@
 """The baselines, and the schedule that every optimizer follows. All numbers may be traced."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from benchmarks.suite.task import Params, role
 
 LABELS = {"adam": "Adam", "adagrad": "Adagrad", "muon": "Muon", "soap": "SOAP", "sgd": "SGD", "kfac": "K-FAC"}
 MOMENTUM = {"adam": 0.9, "muon": 0.95, "soap": 0.95, "sgd": 0.9}  # the usual ones; the others have none
+_WARMUP = 5  # steps, where the length is unknown
 
 
 def label(form: str) -> str:
@@ -22,13 +23,14 @@ def label(form: str) -> str:
 
 
 class Setting(NamedTuple):
-    """What is tuned. Of K-FAC, that is the rate, and the weight decay of a task that has one."""
+    """What is tuned. Of K-FAC, that is the rate, and any weight decay or power that a task searches."""
 
     rate: Any
     table_scale: Any = 1.0  # the tables' rate over `rate`
     momentum: Any = 0.0
     beta2: Any = 0.999  # Adam's, also where it serves Muon or SOAP
     decoder_scale: Any = 1.0  # the decoder's rate over `rate`
+    power: Any = 8.0  # of the average, where the length is unknown
     weight_decay: Any = 0.0  # times `rate`, for the tables and the decoder too, as K-FAC has it
 
     @classmethod
@@ -38,8 +40,10 @@ class Setting(NamedTuple):
         return cls(**usual | {name: values[name] for name in cls._fields if name in values})
 
 
-def schedule(rate: ArrayLike, steps: ArrayLike) -> optax.Schedule:
-    """A linear rise over 5% of the steps, then a linear fall. No step has a rate of zero."""
+def schedule(rate: ArrayLike, steps: ArrayLike | None) -> optax.Schedule:
+    """A linear rise over 5% of the steps, then a linear fall; or for no known length, a rise alone."""
+    if steps is None:
+        return lambda count: rate * jnp.minimum((count + 1) / _WARMUP, 1)
     warmup = jnp.maximum(1.0, jnp.round(0.05 * steps))
     return lambda count: rate * jnp.minimum((count + 1) / warmup, (steps - count) / (steps - warmup + 1))
 
@@ -99,16 +103,22 @@ _DIRECTIONS: dict[str, Callable[[Setting], optax.GradientTransformation]] = {
 
 
 def baseline(
-    name: str, setting: Setting, steps: ArrayLike, decays: bool = False, large_tables: bool = False
+    name: str,
+    setting: Setting,
+    steps: ArrayLike | None,
+    decaying: Collection[str] = (),
+    large_tables: bool = False,
 ) -> optax.GradientTransformation:
-    """The optimizer `name`, with a rate of their own for the tables and the decoder."""
+    """The optimizer `name`, with a rate of their own for the tables and the decoder. `decaying` are roles."""
     # Muon's authors advise this. SOAP diverges on idle rows, whose two moments a new basis sets at odds.
     on_adam = {"muon": ("table", "decoder"), "soap": ("table",) * large_tables}.get(name, ())
 
     def part(role: str, scale: Any) -> optax.GradientTransformation:
         rate = setting.rate * scale
         direction = _beside if role in on_adam else _DIRECTIONS[name]
-        decay = optax.add_decayed_weights(setting.weight_decay / scale) if decays else optax.identity()
+        decay = (
+            optax.add_decayed_weights(setting.weight_decay / scale) if role in decaying else optax.identity()
+        )
         return optax.chain(direction(setting), decay, optax.scale_by_learning_rate(schedule(rate, steps)))
 
     def roles(params: Params) -> Params:

@@ -1,6 +1,7 @@
 """Writes the suite's results as Markdown tables and as JSON."""
 
 import dataclasses
+import operator
 import os
 import platform
 import statistics
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.suite import store
 from benchmarks.suite.measure import Measurement, Result
 from benchmarks.suite.optimizers import LABELS, label
-from benchmarks.suite.summary import Speedup, overall, spread, summarize
+from benchmarks.suite.summary import Speedup, overall, spread, summarize, wait
 
 _RIVALS = {**LABELS, "best": "best baseline"}
 _COSTED = ("adam", "lazy adam", "muon", "soap", "kfac")
@@ -23,9 +25,10 @@ _FIELDS = {
     "momentum": "momentum",
     "beta2": "β₂",
     "decoder_scale": "decoder ×",
+    "power": "power",
     "weight_decay": "weight decay",
 }
-_OF_KFAC = ("rate", "weight_decay")  # the others stay at its own defaults
+_OF_KFAC = ("rate", "power", "weight_decay")  # the others stay at its own defaults
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -60,9 +63,17 @@ def _ratios(speedup: Speedup | None, is_mean: bool) -> str:
     return "< " * bool(speedup.misses) + " / ".join(parts)
 
 
+def _groups(measurements: list[Measurement]) -> dict[str, list[Measurement]]:
+    return {
+        "mean of the table tasks": [m for m in measurements if not m.deep],
+        "mean of the deep tasks": [m for m in measurements if m.deep],
+        "mean of all": measurements,
+    }
+
+
 def _means(measurements: list[Measurement]) -> dict[str, dict[str, Speedup]]:
-    groups = {"mean of the deep tasks": [m for m in measurements if m.deep], "mean of all": measurements}
-    return {label: means for label, own in groups.items() if (means := overall([*map(summarize, own)]))}
+    groups = _groups(measurements).items()
+    return {label: means for label, own in groups if (means := overall([*map(summarize, own)]))}
 
 
 def _speedups(measurements: list[Measurement]) -> str:
@@ -101,7 +112,7 @@ def _untuned(measurements: list[Measurement], common: dict[str, Any]) -> str:
         ]
         return f"{sum(lower)} of {len(lower)}" if name != "kfac" else ""
 
-    rows = [[m.task, *(cell(m, name) for name in common)] for m in measurements]
+    rows = [[m.task, *(cell(m, name) for name in common)] for m in measurements if m.untuned]
     rows.append(["K-FAC is lower on", *map(wins, common)])
     for field, title in _FIELDS.items():
         rows.append([title, *(f"{own[field]:.3g}" if field in own else "" for own in common.values())])
@@ -112,11 +123,28 @@ def _costs(measurements: list[Measurement]) -> str:
     def cell(m: Measurement, name: str) -> str:
         if not (own := m.results.get(name)):
             return ""
-        step = 1e3 * statistics.median(own.seconds) / m.steps
+        step = 1e3 * statistics.median(map(operator.truediv, own.seconds, own.steps))
         return f"{step:.3g} / {own.compile_seconds:.1f} / {own.state_bytes / 1e6:.2f}"
 
     shown = [form for form in _COSTED if any(form in m.results for m in measurements)]
     return table(["task", *map(label, shown)], [[m.task, *(cell(m, f) for f in shown)] for m in measurements])
+
+
+def _waits(measurements: list[Measurement]) -> str:
+    def compared(m: Measurement) -> list[Result]:
+        adam = min((x for x in m.results.values() if x.optimizer == "adam"), key=lambda x: x.loss)
+        return [adam, m.results[summarize(m).best], m.results["kfac"]]
+
+    def cell(own: Result) -> str:
+        return f"{wait(own).one_run:.1f} / {wait(own).tuning:.0f} ({own.trials})"
+
+    def mean(group: list[Measurement], column: int) -> str:
+        waits = np.array([[*map(wait, compared(m))] for m in group])
+        return " / ".join(f"{statistics.geometric_mean(x):.2f}" for x in (waits[:, column] / waits[:, -1]).T)
+
+    rows = [[m.task, *map(cell, compared(m))] for m in measurements]
+    rows += [[name, mean(own, 0), mean(own, 1), ""] for name, own in _groups(measurements).items() if own[1:]]
+    return table(["task", "Adam", "best baseline", "K-FAC"], rows)
 
 
 def _runs(m: Measurement) -> str:
@@ -145,10 +173,13 @@ def write(measurements: list[Measurement], common: dict[str, Any], folder: Path)
         "## Times fewer steps / seconds to reach a baseline's final loss",
         _speedups(measurements),
         "Above 1, K-FAC is ahead. Means are geometric. After <, a seed missed the loss at every length,\n"
-        "and counts as twice the budget.",
+        "and counts as twice the baseline's steps.",
         "## At the same number of steps",
         table([*header, "test: baseline / K-FAC"], [*map(_budget_row, measurements)]),
         "In brackets is a sigmoid's predicted rate over the true one, on all of the data.",
+        "## Seconds with compiling, for one run / for all tuning runs (their number)",
+        _waits(measurements),
+        "A mean is of the baseline's seconds over K-FAC's.",
         "## Ms a step / seconds to compile / MB of state",
         _costs(measurements),
     ]

@@ -6,7 +6,7 @@ For an experiment: `Runner(tasks.load("gowalla", folder), "kfac", sparse=True, d
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,9 +16,11 @@ import optax
 
 import kfac_jax_port as kj
 from benchmarks.suite import optimizers
-from benchmarks.suite.task import Batch, Params, Task
+from benchmarks.suite.task import Batch, Params, Task, role
 
 _ANY_NUMBERS = np.full(len(optimizers.Setting._fields) + 1, 0.5, np.float32)  # a setting, then the steps
+# Early stopping ends a run after so many validations that gain less than this share of the loss.
+_PATIENCE, _LEAST_GAIN = 2, 0.002
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Point:
 
 @dataclasses.dataclass(frozen=True)
 class Run(Point):
+    """Its end, or with early stopping the point that is kept."""
+
     params: Params = dataclasses.field(repr=False)
     curve: list[Point] = dataclasses.field(repr=False)
 
@@ -49,6 +53,8 @@ class Runner:
         self.task, self.optimizer, self.sparse, self._options = task, optimizer, sparse, options
         (self._example,) = task.batches(1, seed=0)
         self._init = jax.jit(lambda params, numbers: self._build(numbers).init(params))
+        self._model = jax.jit(lambda w, state: kj.averaged(state, w)) if task.open_ended else lambda w, _: w
+        self._score = jax.jit(lambda params, state, batch: task.loss(self._model(params, state), batch))
         params, numbers = task.initial_params(seed=0), _ANY_NUMBERS
         state = jax.eval_shape(self._init, params, numbers)
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
@@ -58,13 +64,21 @@ class Runner:
         self._compiled: Any = None
 
     def _build(self, numbers: jax.Array) -> Any:
-        task, setting, steps = self.task, optimizers.Setting(*numbers[:-1]), numbers[-1]
+        task, setting = self.task, optimizers.Setting(*numbers[:-1])
+        steps = None if task.open_ended else numbers[-1]
         if self.optimizer == "kfac":
-            decay: Any = {"weight_decay": setting.weight_decay}
+            decay: Any = {"weight_decay": setting.weight_decay, "mask": self._mask}
             rate = optimizers.schedule(setting.rate, steps)
-            return kj.kfac(rate, task.loss, self._example, **(decay if task.decays else {}) | self._options)
-        tx = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
-        return kj.lazy(tx) if self.sparse else tx
+            tx: Any = kj.kfac(
+                rate, task.loss, self._example, **(decay if task.decays else {}) | self._options
+            )
+        else:
+            tx = optimizers.baseline(self.optimizer, setting, steps, task.decaying, task.large_tables)
+            tx = kj.lazy(tx) if self.sparse else tx
+        return optax.chain(tx, kj.track_average(setting.power)) if task.open_ended else tx
+
+    def _mask(self, params: Params) -> Params:
+        return jax.tree.map_with_path(lambda path, _: role(path) in self.task.decaying, params)
 
     def _step(self, params: Params, state: Any, batch: Batch, numbers: jax.Array) -> tuple[Params, Any]:
         value_and_grad: Any = kj.sparse_value_and_grad if self.sparse else jax.value_and_grad
@@ -101,35 +115,53 @@ class Runner:
         progress: Callable[[Point], None] = lambda point: None,
         **tuned: float,
     ) -> Run:
-        """Trains from scratch, and stops the clock to evaluate at the end and after `every` steps.
+        """Trains from scratch, and scores the model at the end and after `every` steps.
 
         `tuned` holds other fields of a `Setting`.
         """
         if steps < 1:
             raise ValueError(f"steps is {steps}: give at least 1.")
         setting = optimizers.Setting.of(self.optimizer, {"rate": rate})._replace(**tuned)
-        if self.optimizer == "kfac" and setting != optimizers.Setting(
-            rate, weight_decay=setting.weight_decay
-        ):
+        own = optimizers.Setting(rate, power=setting.power, weight_decay=setting.weight_decay)
+        if self.optimizer == "kfac" and setting != own:
             raise ValueError(f"Give K-FAC's {tuned} to Runner(...), with its other options.")
         if setting.weight_decay and not self.task.decays:
             raise ValueError(f"{self.task.name} has no weight decay, so {tuned} is unused: set its `decays`.")
-        batches = self.task.batches(steps, seed)
-        params = self.task.initial_params(seed)
-        numbers = jnp.array([*setting, steps], jnp.float32)
+        task, curve, kept = self.task, list[Point](), None
+        for point, params in self._train(setting, steps, seed, task.checks_every or every or steps):
+            curve.append(point)
+            progress(point)
+            if not task.checks_every:
+                kept = point, params
+            elif kept is None or point.loss < kept[0].loss * (1 - _LEAST_GAIN):
+                kept = point, jax.tree.map(jnp.copy, params)  # the next step donates them
+            elif point.steps - kept[0].steps >= _PATIENCE * task.checks_every:
+                break
+        assert kept is not None
+        point, params = kept
+        return Run(point.steps, point.seconds, point.loss, params, curve)
+
+    def _train(
+        self, setting: optimizers.Setting, steps: int, seed: int, every: int
+    ) -> Iterator[tuple[Point, Params]]:
+        """The model's score after `every` steps and at the end. The clock stops while it is scored."""
+        task, numbers = self.task, jnp.array([*setting, steps], jnp.float32)
+        batches, params = task.batches(steps, seed), task.initial_params(seed)
         step, state = self.compile(), self._init(params, numbers)
         jax.block_until_ready((batches, params, state, numbers))
-        seconds, curve, every = 0.0, [], every or steps
-        for first in range(0, steps, every):
+        seconds, scores, stride = 0.0, [], 1 if task.is_stream else every
+        for first in range(0, steps, stride):
+            if task.is_stream:
+                scores.append(float(self._score(params, state, batches[first])))
             start = time.perf_counter()
-            for batch in batches[first : first + every]:
+            for batch in batches[first : first + stride]:
                 params, state = step(params, state, batch, numbers)
             jax.block_until_ready((params, state))
             seconds += time.perf_counter() - start
-            loss = float(self.task.validation_loss(params))
-            curve.append(Point(min(first + every, steps), seconds, loss if math.isfinite(loss) else math.inf))
-            progress(curve[-1])
-        return Run(steps, seconds, curve[-1].loss, params, curve)
+            if (done := min(first + stride, steps)) % every == 0 or done == steps:
+                model = self._model(params, state)
+                loss = float(np.mean(scores) if scores else task.validation_loss(model))
+                yield Point(done, seconds, loss if math.isfinite(loss) else math.inf), model
 
 
 def forms(task: Task, optimizer: str) -> dict[str, bool]:

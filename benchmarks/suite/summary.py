@@ -4,9 +4,10 @@ import dataclasses
 import math
 import statistics
 from statistics import geometric_mean
+from typing import NamedTuple
 
 from benchmarks.suite.ladder import Cost
-from benchmarks.suite.measure import Measurement
+from benchmarks.suite.measure import Measurement, Result
 
 _FEWEST_TASKS = 2  # in a mean
 
@@ -17,7 +18,7 @@ class Speedup:
 
     steps: list[float]
     seconds: list[float]
-    misses: int  # seeds that never reached the loss. They count as twice the budget, for an upper bound
+    misses: int  # seeds that never reached the loss. They count as twice the baseline's steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +28,32 @@ class Summary:
     verdict: str  # K-FAC's final loss is "lower" than that one, "level" within the spread, or "higher"
 
 
+class Wait(NamedTuple):
+    """The seconds until a user has a model, with compiling, which serves all the runs of one optimizer."""
+
+    one_run: float
+    tuning: float
+
+
+def wait(result: Result) -> Wait:
+    """A run that stops early goes on past the point that it keeps."""
+    run = statistics.median(result.seconds) * result.curve[-1].steps / result.steps[0]
+    return Wait(result.compile_seconds + run, result.compile_seconds + result.trials * run)
+
+
 def spread(values: list[float]) -> float:
     """The standard deviation over the seeds."""
     return statistics.stdev(values) if all(map(math.isfinite, values)) else math.nan
 
 
 def _against_form(m: Measurement, form: str) -> Speedup:
-    longest = (Cost(2 * m.steps, 2 * seconds) for seconds in m.results["kfac"].seconds)
+    ours, theirs = m.results["kfac"], m.results[form]
+    lengths = zip(theirs.steps, ours.seconds, ours.steps, strict=True)
+    longest = (Cost(2 * budget, 2 * budget * seconds / steps) for budget, seconds, steps in lengths)
     costs = [cost or bound for cost, bound in zip(m.costs[form], longest, strict=True)]
     return Speedup(
-        [m.steps / cost.steps for cost in costs],
-        [seconds / cost.seconds for seconds, cost in zip(m.results[form].seconds, costs, strict=True)],
+        [steps / cost.steps for steps, cost in zip(theirs.steps, costs, strict=True)],
+        [seconds / cost.seconds for seconds, cost in zip(theirs.seconds, costs, strict=True)],
         m.costs[form].count(None),
     )
 

@@ -31,9 +31,15 @@ class Task:
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
     large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
     decays: bool = False  # it is trained with weight decay
+    spares_layers: bool = False  # only its tables decay
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
     calibration: Callable[[Params], Any] | None = None  # a sigmoid's predicted over true, on all the data
+    open_ended: bool = (
+        False  # the optimizer is not told the length: the rate is constant, and the average scored
+    )
+    checks_every: int = 0  # steps between the validations that stop it early; `steps` is then a limit
+    is_stream: bool = False  # the examples keep their order, and each batch is scored before it is learned
 
     @functools.cached_property
     def _init(self) -> Callable[[jax.Array], Params]:
@@ -55,12 +61,18 @@ class Task:
     def has_layers(self) -> bool:
         return "other" in self.roles
 
+    @property
+    def decaying(self) -> set[str]:
+        """The roles that have weight decay."""
+        return {x for x in self.roles if self.decays and (x == "table" or not self.spares_layers)}
+
     def batches(self, steps: int, seed: int) -> list[Batch]:
-        """Shuffled epochs, on the device. A shorter run sees the first batches of a longer one."""
+        """Epochs, on the device. A shorter run sees the first batches of a longer one."""
         rng = np.random.default_rng(seed)
         count = _count(self.train)
         needed = steps * int(np.prod(self.batch_shape))
-        order = np.concatenate([rng.permutation(count) for _ in range(-(-needed // count))])
+        epoch: Any = np.arange if self.is_stream else rng.permutation
+        order = np.concatenate([epoch(count) for _ in range(-(-needed // count))])
         return jax.device_put(
             [_take(self.train, rows) for rows in order[:needed].reshape(-1, *self.batch_shape)]
         )

@@ -108,10 +108,11 @@ def tune(
     task: Task, optimizers: list[str], path: Path, cache: Path, log: Callable[[str], None] = print
 ) -> None:
     """Tunes those of `optimizers` that the task has, from their settings in `path`, and stores them there."""
+    by_length = task.races and not task.open_ended
     for optimizer in (name for name in (*task.baselines, "kfac") if name in optimizers):
         for form, runner in runners(task, [optimizer]).items():
             chases_adam = (task.name, form) == (MAIN_TASK, "muon")
-            rivals = task.baselines if optimizer == "kfac" and task.races else ("adam",) * chases_adam
+            rivals = task.baselines if optimizer == "kfac" and by_length else ("adam",) * chases_adam
             stored = store.settings(task, rivals, path)
             tuner = Tuner(runner, cache, log)
             tuned = tuner.tune(task.steps, start=stored.get(form) or stored.get(optimizer))

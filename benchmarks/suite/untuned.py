@@ -1,4 +1,4 @@
-"""Each optimizer's one setting for the whole suite, which is how most people run it."""
+"""Each optimizer's one setting for all tasks of a known length, which is how most people run it."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def tune(
     suite: list[Task], optimizer: str, path: Path, cache: Path, log: Callable[[str], None] = print
 ) -> None:
     """Stores the setting with the least mean excess, in log loss, over each task's own best."""
-    own = [task for task in suite if optimizer in (*task.baselines, "kfac")]
+    own = [task for task in suite if optimizer in (*task.baselines, "kfac") and not task.open_ended]
     tuners = [tuning.Tuner(runners(task, [optimizer])[optimizer], cache, log) for task in own]
     floors = [store.settings(task, [optimizer], path)[optimizer]["loss"] for task in own]
     least = math.inf

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.suite.task import Task
-from benchmarks.suite.tasks import autoencoder, clinc150, codex, flights, gowalla, kjv, movielens, sasrec
+from benchmarks.suite.tasks import autoencoder, clinc150, codex, flights, kjv, movielens, sasrec, towers
 
 Builder = Callable[[str, Path], Task]
 _WITHOUT_ADAGRAD = ("adam", "muon", "soap")  # it is far last on the tasks that these vary
@@ -24,7 +24,9 @@ TASKS: dict[str, Builder] = {
     ),
     "flights-epochs": _variant("flights-4096", steps=350, races=False),
     "flights-cancelled": lambda name, _: flights.build(name, steps=140, batch_size=2048, cancelled=True),
-    "gowalla": gowalla.build,
+    "flights-stream": lambda name, _: flights.build_stream(name, steps=630, batch_size=512),
+    "gowalla": towers.build_gowalla,
+    "games-towers": towers.build_games,
     "clinc150": clinc150.build,
     "movielens": movielens.build,
     "codex": codex.build,

@@ -1,5 +1,6 @@
 """Will a flight from New York arrive late, or be cancelled? Tables of width 16 under an MLP."""
 
+import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -29,8 +30,31 @@ class DelayModel(nn.Module):
 def build(name: str, steps: int, batch_size: int, crosses: bool = True, cancelled: bool = False) -> Task:
     """Without the two tables that cross the date with other fields, the MLP must learn what they hold."""
     ids, labels = data.load_flights(cancelled)
-    ids = {field: column for field, column in ids.items() if crosses or not field.startswith("date_")}
-    train, validation, test = split({"ids": ids, "label": labels}, 20_146, 20_000)
+    examples = {"ids": ids if crosses else _uncrossed(ids), "label": labels}
+    return _task(name, steps, batch_size, examples, *split(examples, 20_146, 20_000))
+
+
+def build_stream(name: str, steps: int, batch_size: int) -> Task:
+    """The year in order, in one pass. What is left of it is the test."""
+    ids, labels = data.load_flights(by_date=True)
+    examples, end = {"ids": _uncrossed(ids), "label": labels}, steps * batch_size
+    past, future = (
+        jax.tree.map(lambda x, part=part: x[part], examples) for part in (np.s_[:end], np.s_[end:])
+    )
+    task = _task(name, steps, batch_size, examples, past, future, future)
+    return dataclasses.replace(
+        task, is_stream=True, open_ended=True, decays=True, races=False, calibration=None
+    )
+
+
+def _uncrossed(ids: Batch) -> Batch:
+    return {field: column for field, column in ids.items() if not field.startswith("date_")}
+
+
+def _task(
+    name: str, steps: int, batch_size: int, whole: Batch, train: Batch, validation: Batch, test: Batch
+) -> Task:
+    ids, labels = whole["ids"], whole["label"]
     model: Any = DelayModel(tuple((field, int(column.max()) + 1) for field, column in ids.items()))
 
     def loss(params: Params, batch: Batch) -> jax.Array:

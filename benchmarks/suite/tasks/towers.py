@@ -1,5 +1,6 @@
-"""Which place will a Gowalla user visit? Two towers, trained by an in-batch softmax."""
+"""Which place will a user visit, or which game review? Two towers, trained by an in-batch softmax."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from benchmarks import data
 from benchmarks.suite import metrics
@@ -34,8 +36,22 @@ class TwoTowers(nn.Module):
         return jnp.einsum("...ud,...pd->...up", Tower(self.users)(users), Tower(self.places)(places))
 
 
-def build(name: str, folder: Path) -> Task:
-    seen, test = data.load_gowalla(folder)
+def build_gowalla(name: str, folder: Path) -> Task:
+    return _task(name, 200, 64, *data.load_gowalla(folder))
+
+
+def build_games(name: str, folder: Path) -> Task:
+    """A user's last game is the test. Training stops early, or after 20 epochs of 29 steps."""
+    users = [games for games in data.load_amazon_games(folder) if len(games) > 3]
+    count = max(map(max, users)) + 1
+    seen, test = (metrics.indicator([own[part] for own in users], count) for part in (np.s_[:-1], np.s_[-1:]))
+    task = _task(name, 580, 64, seen, test)
+    return dataclasses.replace(task, open_ended=True, checks_every=29, decays=True)
+
+
+def _task(
+    name: str, steps: int, groups: int, seen: scipy.sparse.csr_matrix, test: scipy.sparse.csr_matrix
+) -> Task:
     users, places = seen.nonzero()
     # Popular places are drawn as negatives more often; taking their log count off the logit undoes that.
     log_count = np.log(np.bincount(places)[places]).astype(np.float32)
@@ -54,8 +70,8 @@ def build(name: str, folder: Path) -> Task:
 
     return Task(
         name,
-        200,
-        (64, _GROUP),
+        steps,
+        (groups, _GROUP),
         train,
         init=lambda key: model.init(key, users[:1], places[:1]),
         loss=loss,
