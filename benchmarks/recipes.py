@@ -24,7 +24,7 @@ class Regime(NamedTuple):
     title: str
     task: str
     rate: float  # this and the next are from the manual's table
-    weight_decay: float = 0.0  # of the tables alone
+    weight_decay: float = 0.0
     changes: Mapping[str, Any] = {}
 
 
@@ -35,7 +35,7 @@ REGIMES = (
     Regime("short", "kjv-tied", 0.03),
     Regime("longer, small batches", "kjv-chars", 0.015, changes={"steps": 1600, "batch_shape": (8,)}),
     Regime("small batches", "flights-1024", 0.003, changes={"steps": 2240, "batch_shape": (128,)}),
-    Regime("many epochs", "flights-epochs", 0.03, 2.0),
+    Regime("many epochs", "flights-epochs", 0.03, 2.0, {"spares_layers": True}),
     Regime("many epochs, stopped early", "games-towers", 0.03, 2.0),
     Regime("a stream", "flights-stream", 0.0075),
     Regime("fine-tuning", "minilm", 0.003),
@@ -44,7 +44,7 @@ REGIMES = (
 
 def cells(regime: Regime, task: Task, adagrad: Setting) -> list[str]:
     """K-FAC by each recipe, and by the second without its average; then Adagrad by its best."""
-    task = dataclasses.replace(task, **regime.changes, spares_layers=True)
+    task = dataclasses.replace(task, **regime.changes)
     known = dataclasses.replace(task, open_ended=False, checks_every=0)
     unknown = dataclasses.replace(task, open_ended=True)
 
@@ -57,7 +57,11 @@ def cells(regime: Regime, task: Task, adagrad: Setting) -> list[str]:
     runs = [run(decaying, peak), *(run(averaging, constant._replace(power=x)) for x in (8.0, _NO_AVERAGE))]
     if "adagrad" in task.baselines:
         forms = [known, unknown]
-        forms += [dataclasses.replace(own, spares_layers=False) for own in forms if regime.weight_decay]
+        forms += [
+            dataclasses.replace(own, spares_layers=not task.spares_layers)
+            for own in forms
+            if regime.weight_decay
+        ]
         setting, runners = untuned.on_task(adagrad, task, "adagrad"), [Runner(x, "adagrad") for x in forms]
         theirs = [
             *(run(own, setting) for own in runners),

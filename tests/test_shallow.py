@@ -48,6 +48,7 @@ MODELS = {
     "an MLP": (lambda p, ids: jax.nn.relu(rows(p, ids) @ p["a"]) @ p["b"], {}),
     "two linear layers": (lambda p, ids: rows(p, ids) @ p["a"] @ p["b"], {}),
     "a nonlinear input": (lambda p, ids: jnp.tanh(rows(p, ids)) @ p["a"], {}),
+    "features beside the rows": (lambda p, ids: jnp.hstack([rows(p, ids)[:, :2], jnp.sin(ids)]) @ p["a"], {}),
     "a recurrence": (scanned, {}),
     "a hidden fallback": (lambda p, ids: jnp.tanh(rows(p, ids) @ p["a"]) @ jnp.sin(p["b"]), {}),
     "a tied decoder": (lambda p, ids: rows(p, ids) @ p["a"] @ p["users"].T, {}),

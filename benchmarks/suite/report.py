@@ -115,7 +115,8 @@ def _untuned(measurements: list[Measurement], common: dict[str, Any]) -> str:
     rows = [[m.task, *(cell(m, name) for name in common)] for m in measurements if m.untuned]
     rows.append(["K-FAC is lower on", *map(wins, common)])
     for field, title in _FIELDS.items():
-        rows.append([title, *(f"{own[field]:.3g}" if field in own else "" for own in common.values())])
+        if any(field in own for own in common.values()):
+            rows.append([title, *(f"{own[field]:.3g}" if field in own else "" for own in common.values())])
     return table(["task", *map(label, common)], rows)
 
 

@@ -117,13 +117,14 @@ def kfac(
 
     Args:
         learning_rate: The RMS change of each layer's output in a step, or a schedule of it. One step may
-            be ten times that, or far less. Start with 0.03 for a short run from scratch, 0.003 for
-            fine-tuning and 0.001 for many epochs; the manual has a table.
+            be ten times that, or far less. Start with 0.03 for a short run from scratch and 0.003 for
+            fine-tuning; the manual has a table. Decay it to zero, or keep half and use `track_average`.
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
             none, unless they are tied to a decoder, so their updates stay row-sparse.
-        weight_decay: Decoupled, as in AdamW.
+        weight_decay: Decoupled, as in AdamW. It holds a layer's output below about its inverse, so
+            `mask` the layers out of a strong decay that is meant for the tables.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans like the parameters, a prefix
             of one, or a function from the parameters to either. By default all do.
         decay_idle_rows: Whether the rows that a batch does not look up decay too. With a row-sparse gradient,

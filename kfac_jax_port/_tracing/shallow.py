@@ -37,7 +37,7 @@ def lone_layers(
         if not isinstance(use, Linear) or use.kind != "dense" or use.output in before:
             return None
         is_first = after.isdisjoint(use.operands) and any(value.holds_rows for value in use.operands)
-        if not is_first:
+        if not is_first or any(map(_joins_features, upstream(use.operands))):
             return None
         reached = downstream(program, [use.output])
         return _role(reached & tagged if use.output in tagged else reached, learned)
@@ -52,6 +52,14 @@ def lone_layers(
         tables = {use.name for use in own if isinstance(use, Lookup)} - {use.name for use in kernels}
         found |= {name: "under a head" for name in tables if program.params[name] in heads - rest}
     return found
+
+
+def _joins_features(value: Value) -> bool:
+    """Other inputs beside the rows are not noise, and need their whitening."""
+    step = value.producer
+    if step is None or not value.holds_rows or step.name not in ("concatenate", "stack", "add", "sub"):
+        return False
+    return any(x.is_data and not x.holds_rows for x in step.inputs)
 
 
 def _role(reached: set[Value], learned: set[Value]) -> Role | None:
