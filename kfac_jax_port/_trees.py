@@ -62,9 +62,14 @@ def for_params(option: Any, params: PyTree) -> PyTree:
     return option(params) if is_function else option
 
 
+def by_path(tree: PyTree) -> Leaves:
+    """The leaves of an option's tree. The root's path is empty, and a key may be a whole path."""
+    return {"/".join(parts): leaf for parts, leaf in parts_and_leaves(tree)}
+
+
 def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Iterable[str] = ()) -> Leaves:
     """The leaf of `tree` at or above each parameter. A key may be a whole path, and the longest decides."""
-    leaves = {"/".join(parts): leaf for parts, leaf in parts_and_leaves(tree)}
+    leaves = by_path(tree)
     above = {name: ["", *itertools.accumulate(name.split("/"), "{}/{}".format)] for name in names}
     if unknown := sorted(leaves.keys() - {path for paths in above.values() for path in paths} - {""}):
         raise ValueError(

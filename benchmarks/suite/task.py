@@ -35,9 +35,7 @@ class Task:
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
     calibration: Callable[[Params], Any] | None = None  # a sigmoid's predicted over true, on all the data
-    open_ended: bool = (
-        False  # the optimizer is not told the length: the rate is constant, and the average scored
-    )
+    open_ended: bool = False  # the length is unknown: the rate is constant, and the average is scored
     checks_every: int = 0  # steps between the validations that stop it early; `steps` is then a limit
     is_stream: bool = False  # the examples keep their order, and each batch is scored before it is learned
 

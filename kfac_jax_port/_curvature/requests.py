@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kfac_jax_port._trees import PyTree, by_prefix, for_params, named, parts_and_leaves
+from kfac_jax_port._trees import PyTree, by_path, by_prefix, for_params, named
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
@@ -32,8 +32,7 @@ def check_estimator(estimator: Any) -> None:
 
 def read_requests(blocks: Any, params: PyTree, kinds: Sequence[Request]) -> dict[str, Request]:
     """Each named parameter's request, from a label, a partial tree of them, or a function that gives one."""
-    blocks = for_params(blocks, params)
-    labels = {"/".join(parts): label for parts, label in parts_and_leaves(blocks)}
+    labels = by_path(for_params(blocks, params))
     paths = by_prefix("blocks", {path: path for path in labels}, named(params))
     requests = {path: _parse(label, path, kinds) for path, label in labels.items()}  # the overridden too
     return {name: requests[path] for name, path in paths.items()}

@@ -8,7 +8,7 @@ from kfac_jax_port._checks import check_range
 from kfac_jax_port._curvature import Block
 from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.stacking import Stacking
-from kfac_jax_port._trees import PyTree, by_prefix, named, parts_and_leaves
+from kfac_jax_port._trees import PyTree, by_path, by_prefix, named
 
 USUAL = 3.0
 
@@ -18,8 +18,8 @@ def split(table_scale: Any) -> tuple[Any, PyTree]:
     if table_scale is None or jax.tree_util.all_leaves([table_scale]):
         check_range("table_scale", table_scale, 0)
         return table_scale, None
-    for parts, scale in parts_and_leaves(table_scale):
-        check_range(f"table_scale[{'/'.join(parts)!r}]", scale, 0)
+    for path, scale in by_path(table_scale).items():
+        check_range(f"table_scale[{path!r}]", scale, 0)
     return USUAL, table_scale
 
 
@@ -29,7 +29,7 @@ def is_scaled(rule: Rule, block: Block) -> bool:
 
 def flat(tree: PyTree, stacking: Stacking, whole: PyTree) -> Any:
     """A scale for every group of `stacking`. `whole` is all that the loss takes."""
-    scales = {"/".join(parts): scale for parts, scale in parts_and_leaves(tree)}
+    scales = by_path(tree)
     paths = by_prefix("table_scale", {path: path for path in scales}, named(whole))
     tables = [rule.name for rule in stacking.rules if is_scaled(rule, rule.block)]
     trained = [name for block in stacking.plan.blocks for name in block.names]
