@@ -10,7 +10,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import scipy.sparse
-from implicit.nearest_neighbours import bm25_weight
 from jax.experimental.sparse import BCOO
 from jax.sharding import AxisType
 
@@ -179,6 +178,7 @@ def test_ordinary_data_keeps_a_regularization_of_2_and_takes_two_steps():
 
 
 def test_confidences_below_one_give_implicits_objective():
+    bm25_weight = pytest.importorskip("implicit.nearest_neighbours").bm25_weight
     rng = np.random.default_rng(0)
     counts = (rng.random((40, 30)) < np.linspace(0.05, 0.6, 30)) * rng.integers(1, 4, (40, 30))
     confidence = bm25_weight(scipy.sparse.csr_matrix(counts), K1=100, B=0.8).tocsr()

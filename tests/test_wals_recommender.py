@@ -10,11 +10,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.spatial.distance
-import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
-from implicit.cpu.als import AlternatingLeastSquares
-from implicit.evaluation import ranking_metrics_at_k
 from jax.sharding import AxisType
 
 from kfac_jax_port import wals
@@ -181,8 +178,9 @@ def beside_implicit():
     liking = np.argsort(np.argsort(-factors.rows @ factors.cols.T + 2 * rng.normal(size=(120, 50))))
     train = rng.random(liking.shape) < 0.2
     test = ~train & (liking < np.arange(120)[:, None] % 15)
-    with threadpoolctl.threadpool_limits(1, "blas"):
-        rival = AlternatingLeastSquares(5, regularization=3, alpha=10, num_threads=1)
+    als = pytest.importorskip("implicit.cpu.als")
+    with pytest.importorskip("threadpoolctl").threadpool_limits(1, "blas"):
+        rival = als.AlternatingLeastSquares(5, regularization=3, alpha=10, num_threads=1)
     rival.user_factors, rival.item_factors = factors[:2]
     return factors, rival, *(scipy.sparse.csr_matrix(x, dtype=np.float32) for x in (train, test))
 
@@ -190,6 +188,7 @@ def beside_implicit():
 @pytest.mark.parametrize("k", [1, 5, 20])
 def test_the_metrics_are_those_of_implicit(beside_implicit, k):
     factors, rival, train, test = beside_implicit
+    ranking_metrics_at_k = pytest.importorskip("implicit.evaluation").ranking_metrics_at_k
     ours = wals.evaluate(factors, train, test, k=k)
     theirs = ranking_metrics_at_k(rival, train, test, k, show_progress=False)
     assert 0.05 < ours["map"] < 0.95
