@@ -1,5 +1,6 @@
 """Models with one batch each, for measuring what a step costs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,8 +32,9 @@ def of_task(name: str, folder: str = "data") -> Model:
     return Model(task.loss, lambda: task.init(jax.random.key(0)), task.batches(1, seed=0)[0])
 
 
-class _Clicks(nn.Module):
+class Clicks(nn.Module):
     tables: Sequence[tuple[int, int]]
+    widths: Sequence[int] = (128, 64)
 
     @nn.compact
     def __call__(self, batch: Any) -> jax.Array:
@@ -40,14 +42,14 @@ class _Clicks(nn.Module):
         if "bag" in batch:
             rows.append(kj.linen.EmbedBag(50_000, 16, combiner="mean")(batch["bag"]))
         x = jnp.concatenate(rows, axis=-1)
-        for width in (128, 64):
+        for width in self.widths:
             x = nn.relu(nn.Dense(width)(x))
         return nn.Dense(1)(x)[..., 0]
 
 
 def clicks(tables: Sequence[tuple[int, int]], size: int = 1024, bag: int = 0) -> Model:
     """Tables of these shapes under an MLP, and a bag of that length. Ids follow Zipf's law."""
-    rng, model = np.random.default_rng(0), _Clicks(tuple(tables))
+    rng, model = np.random.default_rng(0), Clicks(tuple(tables))
     batch: Any = {"ids": [np.int32(rng.zipf(1.2, size) % rows) for rows, _ in tables]}
     batch |= {"clicked": rng.random(size) < 0.3}
     if bag:
@@ -66,21 +68,26 @@ def many_tables(count: int, widths: Sequence[int], bag: int = 0) -> Model:
     return clicks([(int(rows), widths[i % len(widths)]) for i, rows in enumerate(lengths)], bag=bag)
 
 
-class _Transformer(nn.Module):
+class Transformer(nn.Module):
     depth: int
+    width: int = 128
+    heads: int = 4
+    vocabulary: int = 1000
+    dtype: Any = jnp.float32  # of the products; the parameters and the logits stay float32
 
     @nn.compact
     def __call__(self, ids: jax.Array) -> jax.Array:
-        x = nn.Embed(1000, 128)(ids)
+        x, dense = nn.Embed(self.vocabulary, self.width)(ids), functools.partial(nn.Dense, dtype=self.dtype)
         for _ in range(self.depth):
-            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(ids))
-            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
-        return nn.Dense(1000)(nn.LayerNorm()(x))
+            attention = nn.MultiHeadDotProductAttention(self.heads, self.dtype)
+            x += attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(ids))
+            x += dense(self.width)(nn.gelu(dense(4 * self.width)(nn.LayerNorm()(x))))
+        return dense(self.vocabulary, name="decoder")(nn.LayerNorm()(x)).astype(jnp.float32)
 
 
 def transformer(depth: int) -> Model:
     """Unrolled, and of width 128."""
-    model, batch = _Transformer(depth), np.random.default_rng(0).integers(0, 1000, (8, 32), np.int32)
+    model, batch = Transformer(depth), np.random.default_rng(0).integers(0, 1000, (8, 32), np.int32)
 
     def loss_fn(params: Any, ids: jax.Array) -> jax.Array:
         logits: Any = model.apply(params, ids)

@@ -1,6 +1,5 @@
 """`embedding_bag`: its input forms and combiners."""
 
-import functools
 import math
 from numbers import Integral
 from typing import Any
@@ -149,19 +148,22 @@ def _from_arrays(ids: Any, weights: Any, offsets: Any) -> _Entries:
                 f"`offsets` is {known}, so some ids would be in no bag or in the wrong one. They must ascend "
                 f"from 0 to at most the {len(ids)} ids."
             )
-    bags, faults, in_fault = placement.auto_sharded(functools.partial(_bags_of, size=len(ids)), starts)
+    specs = tuple(map(placement.spec_of, (ids, starts, ids)))
+    bags, faults, in_fault = placement.auto_sharded(_bags_of, starts, ids, specs=specs)
     if not is_traced:
         return ids, weights, (bags,), starts.shape, None
     return ids, jnp.where(in_fault, jnp.nan, weights), (bags,), starts.shape, faults
 
 
-def _bags_of(offsets: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _bags_of(offsets: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each id's bag; the bags whose start or end is out of range or of order; and the ids in those."""
-    starts, index = jnp.where(offsets < 0, 0, widen(offsets, size)), jnp.arange(len(offsets))
-    counts = jax.ops.segment_sum(jnp.ones_like(starts), starts, size + 1)
-    opened = jnp.cumsum(counts, dtype=jnp.int32)
-    bags = jnp.where(opened[:-1] > 0, opened[:-1] - 1, len(starts))
-    stays = ((opened - counts)[starts] <= index) & (index < opened[starts])  # where sorting would put it
+    size, spread, index = len(ids), placement.Spread.of(offsets, ids), jnp.arange(len(offsets))
+    starts = jnp.where(offsets < 0, 0, widen(offsets, size))
+    counts = jax.ops.segment_sum(jnp.ones_like(starts), starts, max(size, 1))
+    opened = spread.cumsum(counts)
+    bags = jnp.where(opened[:size] > 0, opened[:size] - 1, len(starts))
+    first = jnp.where(starts < size, (opened - counts)[starts], (starts < size).sum())
+    stays = (first <= index) & ((starts == size) | (index < opened[starts]))  # where sorting would put it
     sound = stays & (widen(offsets, size + 1) == jnp.where(index > 0, starts, 0))
     faults = ~(sound & (jnp.roll(sound, -1) | (index == len(starts) - 1)))
     return bags, faults, jnp.append(faults, False)[bags]
@@ -192,6 +194,7 @@ def _divided(weights: jax.Array, bags: tuple[jax.Array, ...], num_bags: int, roo
             lambda terms, bags: jax.ops.segment_sum(terms, bags, num_bags).at[bags].get(mode="clip"),
             terms,
             bags[0],
+            specs=placement.spec_of(bags[0]),
         )
     else:
         totals = terms.sum(1, keepdims=True)

@@ -83,14 +83,6 @@ def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Itera
     return found
 
 
-def concatenated(trees: Iterable[PyTree]) -> PyTree:
-    def join(*parts: jax.Array) -> jax.Array:
-        full = [part for part in parts[:-1] if len(part) or part.dtype != parts[-1].dtype] + [parts[-1]]
-        return jnp.concatenate(full) if len(full) > 1 else jnp.asarray(full[0])
-
-    return jax.tree.map(join, *trees)
-
-
 def is_box(node: Any) -> bool:
     """Whether `node` is one of Flax's, which hold one array beside its metadata, as the field `value`."""
     if not (hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")):  # linen's and NNX's

@@ -268,14 +268,6 @@ def test_the_state_stays_sharded_like_its_table(mode, spec):
     assert hlo.collective_bytes(text) < 1000
 
 
-def test_the_sums_of_a_table_in_host_memory_stay_there():
-    mesh = jax.make_mesh((1,), ("x",), axis_types=(MODES["auto"],), devices=jax.devices()[:1])
-    table = jax.device_put(jnp.zeros((9, 2)), NamedSharding(mesh, P(), memory_kind="pinned_host"))
-    state, iterates = follow(AVERAGE, table, some_rows(5, 9))
-    assert [x.sharding.memory_kind for x in jax.tree.leaves(state) if x.ndim == 2] == ["pinned_host"]
-    assert_average(state, iterates)
-
-
 def through_orbax(state, path, like=None):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "state", state)

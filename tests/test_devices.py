@@ -1,4 +1,4 @@
-"""Several devices, host memory, and lowering for accelerators."""
+"""Several devices, and lowering for accelerators."""
 
 import functools
 import re
@@ -58,8 +58,8 @@ def on_one_device(name="kfac", loss=loss_fn, sparse=True, **options):
     return train(OPTIMIZERS[name](loss, **options), loss, parameters(), BATCHES, sparse)[0]
 
 
-def placed(params, mesh, spec, **kind):
-    tables = NamedSharding(mesh, spec, **kind)
+def placed(params, mesh, spec):
+    tables = NamedSharding(mesh, spec)
     return {
         n: jax.device_put(x, tables if n in ("table", "bag") else NamedSharding(mesh, P()))
         for n, x in params.items()
@@ -189,22 +189,6 @@ def test_no_table_is_copied_and_traffic_does_not_grow_with_the_vocabulary(mode, 
         traffic.append(collective_bytes(compiled.as_text()))
     assert 0 < traffic[0] == traffic[1] < 40_000
     assert compiled.memory_analysis().temp_size_in_bytes < 200_000  # half of one shard's counts
-
-
-@pytest.mark.parametrize("name", ["idle rows", "lazy adam"])
-def test_tables_in_host_memory_stay_there(name):
-    mesh = jax.make_mesh((1,), ("x",), axis_types=(AxisType.Auto,), devices=jax.devices()[:1])
-    params = placed(parameters(), mesh, P(), memory_kind="pinned_host")
-    tx = OPTIMIZERS[name](loss_fn)
-    step, state = make_step(tx, loss_fn, sparse=True), tx.init(params)
-    moves = re.findall(
-        r"\w+:f32(?:<\w+>)?\[([\d,]*)\][^=\n]*= device_put", str(step.trace(params, state, BATCHES[0]).jaxpr)
-    )
-    assert moves and "40,4" not in moves
-    for batch in BATCHES:
-        params, state, _ = step(params, state, batch)
-    assert params["table"].sharding.memory_kind == "pinned_host"
-    chex.assert_trees_all_close(jax.device_get(params), on_one_device(name), atol=2e-5)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

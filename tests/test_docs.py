@@ -1,7 +1,7 @@
 """Every example in the README, the manual, the docstrings and `examples/` runs."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -31,8 +31,16 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # its first import writes a file
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
+    missing = []
     for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
-        exec(compile(block, f"{page.name}, block {index + 1}", "exec"), vars(module))
+        if lacks := [
+            x for x in ("haiku", "keras") if f"import {x}" in block and not importlib.util.find_spec(x)
+        ]:
+            missing += lacks
+        else:
+            exec(compile(block, f"{page.name}, block {index + 1}", "exec"), vars(module))
+    if missing:
+        pytest.skip(f"the blocks that need {missing} were left out; the others passed")
 
 
 @pytest.mark.parametrize(

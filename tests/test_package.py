@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "_rows": SHARED | {"_extra_args"},
     "_tracing": SHARED | {"_rows"},
     "losses": {"_checks", "_tracing"},
+    "_offload": SHARED | {"_rows", "_tracing"},
     "_bag": SHARED | {"_rows", "_tracing"},
     "_curvature": SHARED | {"_rows", "_factors", "_tracing"},
     "_rules": BELOW_RULES,
@@ -52,13 +53,14 @@ def imports(source, package):
 def forbidden_imports(path, source):
     """`path` is relative to the package."""
     room = path.parts[0].removesuffix(".py")
+    has_primitives = room == "_tracing" or path == Path("_rows/partitioned.py")
     for name in imports(source, ".".join(["kfac_jax_port", *path.parts[:-1]])):
         top, *rest = name.split(".")
         if (
             (top == "kfac_jax_port" and not (rest and rest[0] in MAY_IMPORT[room] | {room}))
             or "_src" in rest
             or (top == "flax" and room not in ("linen", "nnx"))
-            or (name.startswith(("jax.extend.core", "jax.interpreters")) and room != "_tracing")
+            or (name.startswith(("jax.extend.core", "jax.interpreters")) and not has_primitives)
         ):
             yield name
 

@@ -12,6 +12,7 @@ import numpy as np
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_3, Flat, Reader, below, diagonal, index_of
 from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._rows.sweep import turns
 from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import name_of
@@ -34,6 +35,10 @@ def from_format_2(stored: Flat) -> Flat:
                 )
             case ("stacks", name, "squares"):
                 flat["stacks", name, "squares", name] = leaf
+            case ("sweeps", name, "applied"):  # the sweep went through all tables in plain order
+                ids, cursor = np.arange(len(leaf)), np.asarray(stored["sweeps", name, "cursor"])
+                passed = np.int8(turns(ids, len(ids)) < cursor) - (ids < cursor)
+                flat[path] = np.asarray(leaf) - passed * np.asarray(stored["sweeps", name, "last_lap"])
             case ("stacks", _, "unit"):
                 pass
             case (field, *_) if field not in (*FORMAT_2, "starts", "histories"):

@@ -32,7 +32,8 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
             target. It may be of an older format, and its tables may have fewer rows.
         like: The state from `tx.init(params)`, where `tx` may be a whole chain; or any tree that holds one,
             such as a train state. The result has its structure and its shardings. Outside K-FAC's own
-            state, an array that has grown takes its new entries from `like`.
+            state, an array that has grown takes its new entries from `like`. A `numpy.memmap` that
+            can be written, as in the state from `offload`, is filled in place.
         layouts: By a parameter's path, its `RowLayout` in `stored` and in `like`, as `(old, new)`. Each id
             then keeps its row and its state. One layout stands for both where only the devices differ, and
             None says that a parameter is in the order of the ids. A lone table needs no path.
@@ -118,8 +119,11 @@ def _placed(value: Any, like: Any, name: str) -> Any:
     if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return value
     _check_dtype(value, like, name)
+    if isinstance(like, np.memmap) and like.flags.writeable:  # it may not fit in memory
+        like[...] = value
+        return like
     if isinstance(like, np.ndarray):
-        return np.asarray(value, like.dtype)
+        return np.require(value, like.dtype, "EW")
     if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too
         return jnp.asarray(jax.device_get(value), like.dtype)
     return jax.device_put(value if hasattr(value, "dtype") else np.asarray(value, like.dtype), like.sharding)

@@ -10,7 +10,7 @@ from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, diagonal,
 from kfac_jax_port._checkpoints.growth import Growth, Move
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._optimizer.state import Entry
-from kfac_jax_port._rows.sweep import Sweep
+from kfac_jax_port._rows.sweep import Sweep, turns
 from kfac_jax_port._trees import name_of
 
 
@@ -158,7 +158,7 @@ def _moved_sweep(sweep: Any, move: Move) -> Sweep:
     """A row's decay is counted by its side of the cursor, which it may leave. It lacks as much as before."""
 
     def due(length: int, cursor: np.ndarray) -> np.ndarray:
-        return sweep.this_lap + np.where(np.arange(length) < cursor, 0, sweep.last_lap)
+        return sweep.this_lap + np.where(turns(np.arange(length), length) < cursor, 0, sweep.last_lap)
 
     cursor = np.minimum(sweep.cursor, move.after[0] - 1)  # padding may have gone
     shift = due(move.after[0], cursor) - move.padded(due(move.before[0], sweep.cursor), 0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._curvature import lookups
@@ -14,7 +15,6 @@ from kfac_jax_port._tracing import Lookup, Taps
 from kfac_jax_port._tracing.evaluate import evaluate, zeros_for
 from kfac_jax_port._tracing.masks import Masks, is_masked
 from kfac_jax_port._tracing.terms import example_losses
-from kfac_jax_port._trees import concatenated
 
 
 class BatchIds(NamedTuple):
@@ -30,7 +30,7 @@ def batch_ids(plan: Plan) -> dict[str, BatchIds]:
         return BatchIds(entries.ids, lookups.count_shares(layer, entries))
 
     tables = (block.name for block in plan.blocks if block.is_table)
-    return _for_each_entry(plan, tables, of, BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32)))
+    return _for_each_entry(plan, tables, of, BatchIds(np.int32(2**31 - 1), np.float32(0)))
 
 
 def live_ids(plan: Plan, tables: Sequence[str], outputs: dict[str, Any] | None) -> dict[str, jax.Array]:
@@ -55,22 +55,30 @@ def live_ids(plan: Plan, tables: Sequence[str], outputs: dict[str, Any] | None) 
             return jnp.ones(len(layer.entries(taps).ids) if layer.kind == "bag" else layer.num_rows, bool)
         return lookups.live_entries(layer, layer.entries(taps), live) if layer.kind == "bag" else live
 
-    return _for_each_entry(plan, tables, of, jnp.zeros(0, bool), rows, weights)
+    return _for_each_entry(plan, tables, of, np.False_, rows, weights)
 
 
-def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], empty: Any, *args: Any) -> Any:
-    """By table, `fn(lookup, its index, the taps, *args)`, joined over the lookups and the devices."""
+def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], fill: Any, *args: Any) -> Any:
+    """By table, `fn(lookup, its index, the taps, *args)`, joined over the lookups and the devices.
+
+    `fill` is an entry that counts for nothing.
+    """
     uses = {name: [use for use in plan.layers[name] if isinstance(use, Lookup)] for name in tables}
     tapped = [value for own in uses.values() for use in own for value in use.operands]
     taps, axis_name = evaluate(plan.program, tapped, {}), plan.program.axis_name
     likes = {name: zeros_for([use.output for use in own]) for name, own in uses.items()}
+    spread = plan.program.spread
 
-    def inside(arrays: list[Any], likes: Any, empty: Any, *args: Any) -> dict[str, Any]:
+    def inside(arrays: list[Any], likes: Any, *args: Any) -> dict[str, Any]:
         values, found = dict(zip(tapped, arrays, strict=True)), {}
         for name, own in uses.items():
             parts = [fn(use, index, values, *args) for index, use in enumerate(own)]
             parts = [placement.concatenate_across(x, axis_name, likes[name][i]) for i, x in enumerate(parts)]
-            found[name] = jax.tree.map(placement.replicate, concatenated(parts or [empty]))
+            found[name] = jax.tree.map(
+                lambda fill, *x: spread.place(spread.join(x or [jnp.full(0, fill)], fill)), fill, *parts
+            )
         return found
 
-    return placement.auto_sharded(inside, [taps[value] for value in tapped], likes, empty, *args)
+    return placement.auto_sharded(
+        inside, [taps[value] for value in tapped], likes, *args, specs=placement.shares_of
+    )

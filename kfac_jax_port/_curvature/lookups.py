@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import first_occurrence
+from kfac_jax_port._rows import by_segment, representatives
 from kfac_jax_port._tracing import Entries, Lookup, Taps
 
 _SHORT_BAG = 32  # comparing all pairs in a bag of up to this length beats hashing
@@ -25,8 +24,7 @@ def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:
     """What each entry adds to its id's count. Repeats within a bag add up before they are squared."""
     weights = jnp.where(entries.ids < layer.folding.shape[1], entries.weights, 0)
     if not (layer.is_padded and len(weights) == layer.num_rows):
-        slots = first_occurrence(placement.replicate(entries.ids), placement.replicate(entries.rows))
-        weights = jax.ops.segment_sum(weights, slots, len(slots))
+        weights = by_segment(weights, representatives(entries.ids, entries.rows), len(weights))
     return weights * weights
 
 

@@ -46,10 +46,12 @@ def random_signs(
     They are a hash of each entry's place in the whole batch, so they depend neither on the devices nor on
     the microbatches, of which this is the number `part`.
     """
-    bits = scramble(seed.astype(jnp.uint32))
+    bits, sharding = scramble(seed.astype(jnp.uint32)), jax.typeof(prediction).sharding
     for axis, size in enumerate(prediction.shape):
         shape = [size if other == axis else 1 for other in range(prediction.ndim)]
-        place = jnp.arange(size, dtype=jnp.uint32).reshape(shape)
+        split = jax.P(*(own if other == axis else None for other, own in enumerate(sharding.spec)))
+        like = sharding.update(spec=split) if any(split) else None  # or each device would make all
+        place = jax.lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=like)
         if axis == example_axis(step.outputs[0]):
             if axis_name is not None:
                 part = part * jax.lax.axis_size(axis_name) + jax.lax.axis_index(axis_name)

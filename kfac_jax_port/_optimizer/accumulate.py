@@ -13,7 +13,7 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
-from kfac_jax_port._rows import RowSparse, first_occurrence, is_row_sparse, take_rows, write_rows
+from kfac_jax_port._rows import RowSparse, is_row_sparse, representatives, take_rows, write_rows
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -162,9 +162,10 @@ def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.
     usable, sums, touched = functools.reduce(operator.and_, finite, jnp.bool(True)), {}, state.touched.split()
     for name, gradient in grads.items():
         if is_row_sparse(gradient):
-            ids = placement.replicate(jnp.where(usable, gradient.ids, gradient.num_rows))
+            ids = jnp.where(usable, gradient.ids, gradient.num_rows)
             sums[name] = write_rows(state.sums[name], ids, gradient.rows, add=True)
-            touched[name] = _pushed(touched[name], ids)
+            specs = jax.tree.map(placement.spec_of, touched[name])
+            touched[name] = placement.auto_sharded(_pushed, touched[name], ids, specs=specs)
         else:
             sums[name] = state.sums[name] + jnp.where(usable, gradient, 0).astype(state.sums[name].dtype)
     counts = state.summed_microbatches + usable, state.dropped + ~usable
@@ -173,7 +174,7 @@ def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.
 
 def _pushed(touched: Touched, ids: jax.Array) -> Touched:
     length = len(touched.stack)
-    is_first = first_occurrence(ids, bound=length) == jnp.arange(len(ids))
+    is_first = representatives(ids, bound=length) == jnp.arange(len(ids))
     new = is_first & (ids < length) & (take_rows(touched.is_stacked, ids) == 0)
     places = jnp.where(new, touched.height + jnp.cumsum(new, dtype=jnp.int32) - 1, -1)
     return Touched(

@@ -1,5 +1,6 @@
 """What every step does with the gradient first: merge its repeated ids, fold it, and take its norms."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._factors.buckets import Buckets
 from kfac_jax_port._factors.declared import Inverses
-from kfac_jax_port._rows import is_row_sparse, merged, pack_dense, pack_sparse, with_rows
+from kfac_jax_port._rows import Pack, is_row_sparse, merged, pack_dense, pack_sparse, with_rows
 from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.context import Gradients
 from kfac_jax_port._rules.stacking import Stacking
@@ -37,8 +38,14 @@ def gradients_and_norms(stacking: Stacking, grads: Leaves, looked_up: Leaves) ->
         return gradients.merged, gradients.packs, _norms(stacking, gradients)
 
     leaves = {name: _converted(grads[name], rule) for rule in stacking.rules for name in rule.block.names}
-    by_table, packs, norms = placement.auto_sharded(prepared, leaves, looked_up)
+    by_table, packs, norms = placement.auto_sharded(prepared, leaves, looked_up, specs=_specs)
     return Gradients(leaves, by_table, packs, looked_up), norms
+
+
+def _specs(shapes: tuple[Leaves, list[Pack], Norms], mesh: Any) -> Any:
+    by_table, packs, _ = placement.shares_of(shapes, mesh)
+    packs = [x if x.ids else dataclasses.replace(x, rows=[jax.P()] * len(x.rows)) for x in packs]
+    return by_table, packs, jax.P()
 
 
 def _converted(gradient: Any, rule: Rule) -> Any:

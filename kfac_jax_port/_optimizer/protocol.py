@@ -20,6 +20,7 @@ from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state,
 from kfac_jax_port._optimizer.update import update
 from kfac_jax_port._placement import on_device, replicate_unplaced
 from kfac_jax_port._rows import RowSparse, as_merged, is_row_sparse
+from kfac_jax_port._rows.lazy import without_idle_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._tracing.boundary import check_unread, too_wide
@@ -115,15 +116,12 @@ def transformation(
         whole = params if all_params is None else all_params
         _check_arguments(params, batch, whole, planner.example_params)
         grads, leaves, tables = named(updates, is_row_sparse), named(params), named(whole)
-        # Inside `lazy`, a table's gradient and parameter are just the rows of `touched_ids`. Those
-        # past `touched_slots` are the sweep's, which the step adds again.
+        # Inside `lazy`, a table's gradient and parameter are just the rows of `touched_ids`. Any
+        # beyond `touched_slots` are the sweep's, which the step adds again.
         gathered = {name: ids for name, ids in named(touched_ids).items() if name in grads}
         for name, ids in gathered.items():
-            slots = slice((touched_slots or {}).get(name))
-            grads[name], leaves[name] = (
-                RowSparse(ids[slots], grads[name][slots], len(tables[name])),
-                tables[name],
-            )
+            gradient, leaves[name] = RowSparse(ids, grads[name], len(tables[name])), tables[name]
+            grads[name] = without_idle_rows(gradient, (touched_slots or {}).get(name), tables[name])
         own = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
         usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
         check_state(_bare(state), shapes_of(own))

@@ -47,8 +47,11 @@ def refresh(
     if not stacking.measured:
         return Refreshed(state, {}, due.whitened, due.finite)
 
-    def joined(live: Leaves) -> jax.Array:  # each array that enters the loop is a kernel's work
-        return concatenate([live[name] for name in tables] or [np.zeros(0, bool)])
+    stay_apart = stacking.plan.program.spread  # joining would move them between devices
+
+    def joined(live: Leaves) -> Any:  # each array that enters the loop is a kernel's work
+        parts = [live[name] for name in tables]
+        return parts if stay_apart else concatenate(parts or [np.zeros(0, bool)])
 
     def measure(old: Refreshed) -> Refreshed:
         fresh, live = evidence.measure()
@@ -65,7 +68,8 @@ def refresh(
     outside: Leaves = {"starts": {}, "places": {}, "stacks": {}, "velocity": None, "sweeps": {}}
     first = Refreshed(state._replace(**outside), joined(evidence.live), due.whitened, due.finite)
     _, found = jax.lax.while_loop(lambda x: x[0], turn, ((due.statistics | due.inverses) & due.finite, first))
-    live = jax.lax.split(found.live, [0, *(len(evidence.live[name]) for name in tables)])[1:]
+    lengths = [len(evidence.live[name]) for name in tables]
+    live = found.live if stay_apart else jax.lax.split(found.live, [0, *lengths])[1:]
     state = found.state._replace(**{name: getattr(state, name) for name in outside})
     return found._replace(state=state, live=dict(zip(tables, live, strict=True)))
 

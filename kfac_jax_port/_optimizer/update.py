@@ -13,7 +13,7 @@ from kfac_jax_port._optimizer.judging import Findings, judge
 from kfac_jax_port._optimizer.refresh import refresh
 from kfac_jax_port._optimizer.schedule import what_is_due
 from kfac_jax_port._optimizer.state import KfacState
-from kfac_jax_port._placement import auto_sharded, spec_of
+from kfac_jax_port._placement import auto_sharded, shares_of, spec_of
 from kfac_jax_port._rows import is_row_sparse, with_rows
 from kfac_jax_port._rules import sizing
 from kfac_jax_port._rules.base import Direction
@@ -36,6 +36,8 @@ def update(
     due = what_is_due(stacking, state, norms, options, evidence.can_measure)
     tables = [name for pack in gradients.packs for name in pack.names]
     state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options, tables)
+    if stacking.plan.program.spread:
+        finite &= _is_known(evidence)
     findings = Findings(gradients, norms.plain, whitened, due, live, evidence.squared_gains, finite)
 
     def step(findings: Findings, params: Leaves, state: KfacState, options: Options, descent: Descent) -> Any:
@@ -52,10 +54,24 @@ def update(
         updates, sizes, state = descent.apply(stacking, found, scales, state, context)
         return _finish(updates, sizes, state, context)
 
+    def specs(shapes: tuple[Leaves, KfacState], mesh: Any) -> Any:
+        found = shares_of(shapes[0], mesh)
+        for name, own in shapes[0].items():
+            if not is_row_sparse(own):
+                found[name] = spec_of(gradients.leaves[name])
+            elif len(own.rows) == own.num_rows:  # it may be added to the table as it is
+                found[name].rows = spec_of(params[name])
+        return found, jax.tree.map(spec_of, state)
+
     # `step` does not run the model, so the compiler may choose the shardings inside it.
-    specs = {n: jax.P() if is_row_sparse(g) else spec_of(g) for n, g in gradients.leaves.items()}
     arguments = findings, params, state, options, descent.at(state.steps + state.skipped_steps)
-    return auto_sharded(step, *arguments, specs=(specs, jax.tree.map(spec_of, state)))
+    return auto_sharded(step, *arguments, specs=specs)
+
+
+def _is_known(evidence: Evidence) -> jax.Array:
+    """True, once all of it is computed. On a mesh it may read a table anew, which would else be copied."""
+    arrays = jax.tree.leaves((evidence.looked_up, evidence.live, evidence.squared_gains))
+    return sum((x.sum(dtype=jnp.float32) for x in arrays), jnp.float32(0)) != -jnp.inf
 
 
 def _scaled(stacking: Stacking, matrices: Leaves, flat: jax.Array) -> Leaves:

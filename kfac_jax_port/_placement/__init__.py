@@ -1,6 +1,6 @@
-"""Computing on arrays wherever they lie: sharded over a mesh, inside `shard_map`, or in host memory."""
+"""Computing on arrays wherever they lie: sharded over a mesh, inside `shard_map`, or on the host."""
 
-from kfac_jax_port._placement.host import fetched, in_memory_of, on_host
+from kfac_jax_port._placement.host import beside
 from kfac_jax_port._placement.mapped import (
     axis_names,
     concatenate_across,
@@ -13,10 +13,13 @@ from kfac_jax_port._placement.mapped import (
 from kfac_jax_port._placement.shardings import (
     auto_sharded,
     batch_splits,
+    check_on_device,
     may_be_sharded,
     mesh_of,
     replicate,
     row_shards,
+    shares_of,
     spec_of,
 )
+from kfac_jax_port._placement.spread import Spread
 from kfac_jax_port._placement.zeros import is_eager, on_device, replicate_unplaced, row_zeros, zeros_like

@@ -1,26 +1,22 @@
-"""Arrays in the host's memory."""
+"""NumPy arrays that stay in the host's memory, or in a file."""
 
-from collections.abc import Callable
+import tempfile
+from pathlib import Path
 from typing import Any
 
-import jax
-from jax.experimental import compute_on
+import numpy as np
 
 
-def on_host(array: Any) -> bool:
-    return jax.typeof(array).memory_space == jax.memory.Space.Host
-
-
-def fetched(array: Any) -> Any:
-    return jax.device_put(array, jax.memory.Space.Device) if on_host(array) else array
-
-
-def in_memory_of(table: jax.Array, fn: Callable[..., jax.Array], *args: Any, fetch: bool) -> jax.Array:
-    """`fn(table, *args)` in the table's memory. With `fetch`, the result comes to the device."""
-    if not on_host(table):
-        return fn(table, *args)
-    host = jax.memory.Space.Host
-    decorator: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)  # renamed after JAX 0.10
-    run = decorator(fn, compute_type="device_host", out_memory_spaces=host)
-    result = jax.jit(run)(table, *jax.device_put(args, host))
-    return jax.device_put(result, jax.memory.Space.Device) if fetch else result
+def beside(table: np.ndarray, shape: tuple[int, ...], dtype: Any, fill: Any = 0) -> np.ndarray:
+    """A new array that lies with `table`. Beside a memory map, that is a temporary file in its folder."""
+    source: Any = table
+    while isinstance(source, np.ndarray) and not getattr(source, "filename", None):
+        source = source.base
+    if isinstance(source, np.memmap):
+        with tempfile.TemporaryFile(dir=Path(str(source.filename)).parent) as file:
+            array: np.ndarray = np.memmap(file, dtype, "w+", shape=shape)  # type: ignore[call-overload]
+    else:
+        array = np.zeros(shape, dtype)
+    if fill != 0:  # zeros take no room until they are written
+        array[...] = fill
+    return array

@@ -17,6 +17,14 @@ def spec_of(array: Any) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
 
 
+def check_on_device(name: str, array: Any) -> None:
+    if jax.typeof(array).memory_space == jax.memory.Space.Host:
+        raise ValueError(
+            f"{name} is in `pinned_host` memory, where XLA would copy all of it on every step. Keep it as a "
+            "NumPy array, and use `kfac_jax_port.offload` in place of `jax.jit`."
+        )
+
+
 def row_shards(sharding: NamedSharding) -> int:
     """Into how many parts the sharding cuts a table's rows."""
     if not isinstance(sharding, NamedSharding):
@@ -37,14 +45,27 @@ def mesh_of(tree: PyTree) -> Any:
 def auto_sharded(fn: Callable[..., Any], *args: PyTree, specs: PyTree = None) -> Any:
     """`fn(*args)`, with the compiler choosing the shardings inside even on an explicit mesh.
 
-    The results are replicated, unless `specs` says otherwise. `fn` must not close over arrays.
+    The results are replicated, unless `specs` says otherwise. That may be a function of their shapes and
+    the mesh. `fn` must not close over arrays.
     """
     mesh = mesh_of(args)
     if not mesh.explicit_axes:
         return fn(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        specs = PartitionSpec() if specs is None else specs
-        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+        wrapped = functools.partial(jax.sharding.auto_axes, axes=mesh.explicit_axes)
+        if callable(specs):
+            fn = jax.jit(functools.partial(fn))  # so that it is traced once, and anew for each call
+            specs = specs(jax.eval_shape(wrapped(fn, out_sharding=PartitionSpec()), *args), mesh)
+        return wrapped(fn, out_sharding=PartitionSpec() if specs is None else specs)(*args)
+
+
+def shares_of(tree: PyTree, mesh: Any) -> PyTree:
+    """Specs that split each array's first axis over all explicit axes, where its length allows."""
+    devices = math.prod(mesh.shape[axis] for axis in mesh.explicit_axes)
+    split, whole = PartitionSpec(mesh.explicit_axes), PartitionSpec()
+    return jax.tree.map(
+        lambda x: split if x.shape and x.shape[0] % devices == 0 < x.shape[0] else whole, tree
+    )
 
 
 def batch_splits(batch: PyTree, params: PyTree) -> Iterator[PyTree]:

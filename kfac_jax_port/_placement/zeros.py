@@ -7,28 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from kfac_jax_port._placement.host import on_host
 from kfac_jax_port._trees import PyTree
 
 _LARGE = 2**24  # entries, which take about as long to copy as to compile for
 
 
 def _sharding(leaf: Any) -> NamedSharding | None:
-    """The sharding of an array that is not traced, in device memory."""
+    """The sharding of an array that is not traced."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(getattr(leaf, "sharding", None), NamedSharding):
         return None
-    return NamedSharding(leaf.sharding.mesh, leaf.sharding.spec)
+    return leaf.sharding
 
 
 def _sharded_by_compiler(leaf: Any) -> bool:
     mesh = jax.typeof(leaf).sharding.mesh
-    return (
-        isinstance(leaf, jax.core.Tracer) and mesh.size > 1 and mesh.are_all_axes_auto and not on_host(leaf)
-    )
+    return isinstance(leaf, jax.core.Tracer) and mesh.size > 1 and mesh.are_all_axes_auto
 
 
 def zeros_like(leaf: Any, dtype: Any) -> jax.Array:
-    """Zeros that are sharded like `leaf`, on the device even if it is on the host."""
+    """Zeros that are sharded like `leaf`."""
     if sharding := _sharding(leaf):
         return jnp.zeros(leaf.shape, dtype, device=sharding)
     if _sharded_by_compiler(leaf):

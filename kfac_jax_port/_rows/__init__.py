@@ -1,6 +1,15 @@
 """Rows of a table: row-sparse values, reading and writing them, and merging repeated ids."""
 
-from kfac_jax_port._rows.access import integers, take_rows, widen, write_rows
+from kfac_jax_port._rows.access import (
+    by_segment,
+    gathered_by,
+    integers,
+    representatives,
+    take_rows,
+    takes_whole_rows,
+    widen,
+    write_rows,
+)
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.packing import Merged, Pack, merged, pack_dense, pack_sparse
 from kfac_jax_port._rows.row_sparse import (

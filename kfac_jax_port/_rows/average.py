@@ -26,6 +26,7 @@ from kfac_jax_port._trees import (
 )
 
 _MOST_POWER = 10**6  # which keeps the exponent of the total weight far inside an int32
+_PART = 2**22  # entries of a table on the host that are averaged at a time
 
 
 class AverageState(NamedTuple):
@@ -82,7 +83,7 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
         if is_placeholder(params):
             return AverageState._make([0, params, 0, 0])
         own = {name: leaf for name, leaf in named(params).items() if _has_average(leaf)}
-        sums = {name: _zero_sums(leaf) for name, leaf in own.items()}
+        sums = {n: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for n, x in own.items()}
         units = {n: placement.row_zeros(x, np.shape(x)[:1], jnp.int32, x.ndim > 0) for n, x in sums.items()}
         dtype = working_dtype(*(jnp.finfo(x.dtype).dtype for x in sums.values()))
         clock = Clock(_zeros((), np.int32), _zeros((), np.int32), _zeros((2,), dtype))
@@ -123,7 +124,8 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
 def averaged(state: Any, params: PyTree) -> PyTree:
     """The average that `track_average` keeps, with the structure and the types of `params`.
 
-    It passes over every table, so call it to evaluate and not on each step.
+    It passes over every table, so call it to evaluate and not on each step. The average of a table that
+    `offload` keeps on the host lies there too.
 
     Args:
         state: Any tree that holds the state of `track_average`: that of a chain or a wrapper, a linen
@@ -151,7 +153,7 @@ def averaged(state: Any, params: PyTree) -> PyTree:
                 "that holds the one you want, such as `state[-1]` of a chain."
             )
         _check_shapes(lags, leaves, "`params`")
-        averages |= {name: _average(lag, own.clock, leaves[name]) for name, lag in lags.items()}
+        averages |= {name: _in_parts(lag, own.clock, leaves[name]) for name, lag in lags.items()}
     # An NNX model shows a shared variable at each of its paths, and the optimizer's state at one.
     boxes = {name: id(node) for name, node in named(params, is_box).items() if is_box(node)}
     shared = {box: averages[name] for name, box in boxes.items() if name in averages}
@@ -168,13 +170,6 @@ def _has_average(leaf: Any) -> bool:
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return placement.on_device(np.zeros(shape, dtype))
-
-
-def _zero_sums(leaf: Any) -> jax.Array:
-    dtype = working_dtype(jax.typeof(leaf).dtype)
-    if placement.on_host(leaf) and not isinstance(leaf, jax.core.Tracer):
-        return jax.device_put(np.zeros(leaf.shape, dtype), leaf.sharding)
-    return placement.zeros_like(leaf, dtype)
 
 
 def _check_shapes(lags: dict[str, Lag], leaves: Leaves, what: str) -> None:
@@ -198,7 +193,7 @@ def _after(lag: Lag, clock: Clock, update: Any, param: Any, ids: jax.Array | Non
     if is_row_sparse(update):
         ids, change, distinct = as_added(update, dtype)
     if ids is None:
-        change = _rounded_change(placement.fetched(param), change) if dtype.itemsize < 4 else change
+        change = _rounded_change(param, change) if dtype.itemsize < 4 else change
         return _after_dense(lag, clock, change), update
     if dtype.itemsize < 4:
         rows, update = _read_first(take_rows(param, ids) if is_row_sparse(update) else param, update)
@@ -223,9 +218,20 @@ def _rounded_change(param: jax.Array, update: jax.Array) -> jax.Array:
     return jax.lax.reduce_precision(after, 8, jnp.finfo(param.dtype).nmant) - before
 
 
+def _in_parts(lag: Lag, clock: Clock, param: Any) -> Any:
+    """A table on the host may not fit on the device."""
+    on_host = isinstance(param, np.ndarray) and isinstance(lag.sums, np.ndarray) and param.ndim > 0
+    if not on_host or clock.steps.ndim or not placement.is_eager():
+        return _average(lag, clock, param)
+    average, rows = placement.beside(param, param.shape, param.dtype), -(-_PART // param[0].size)
+    for part in (slice(start, start + rows) for start in range(0, len(param), rows)):
+        average[part] = _average(Lag(lag.sums[part], lag.units[part], lag.streak), clock, param[part])
+    return average
+
+
 @jax.jit(inline=True)
 def _average(lag: Lag, clock: Clock, param: jax.Array) -> jax.Array:
     value = Lag.value
     for _ in range(clock.steps.ndim):  # a state from `vmap` or `pmap`
         value = jax.vmap(value)
-    return (placement.fetched(param) - value(lag, clock)).astype(param.dtype)
+    return (param - value(lag, clock)).astype(param.dtype)

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
 
 
@@ -47,16 +46,14 @@ class Lag(NamedTuple):
 
     def after_dense(self, clock: Clock, change: Any) -> "Lag":
         unit, total = clock.next_unit()
-        sums = _converted(placement.fetched(self.sums), self._units(clock, self.units), unit)
-        sums += (total[0] * change).astype(sums.dtype)
-        on_host = placement.on_host(self.sums)
-        return self._replace(sums=jax.device_put(sums, jax.memory.Space.Host) if on_host else sums)
+        sums = _converted(self.sums, self._units(clock, self.units), unit)
+        return self._replace(sums=sums + (total[0] * change).astype(sums.dtype))
 
     def after_rows(self, clock: Clock, ids: jax.Array, change: jax.Array, distinct: bool) -> "Lag":
         unit, total = clock.next_unit()
-        ids, change = placement.replicate(ids), placement.replicate(total[0] * change)
+        change = total[0] * change
         # The barrier and the maximum put the read before the write, or the compiler would copy `units`.
-        units = jax.lax.optimization_barrier(placement.replicate(take_rows(self.units, ids)))
+        units = jax.lax.optimization_barrier(take_rows(self.units, ids))
         rows = _converted(take_rows(self.sums, ids), self._units(clock, units), unit)
         if distinct:
             sums = write_rows(self.sums, ids, rows + change, add=False)
@@ -67,7 +64,7 @@ class Lag(NamedTuple):
 
     def value(self, clock: Clock) -> jax.Array:
         """The parameter less its average."""
-        sums = _converted(placement.fetched(self.sums), self._units(clock, self.units), clock.unit)
+        sums = _converted(self.sums, self._units(clock, self.units), clock.unit)
         return sums / jnp.where(clock.steps == 0, 1, clock.total[0]).astype(sums.dtype)
 
     def _least_unit(self, clock: Clock) -> jax.Array:

@@ -12,7 +12,7 @@ from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
 from kfac_jax_port._rows.packing import merged
-from kfac_jax_port._rows.row_sparse import RowSparse, as_merged, is_row_sparse, with_rows
+from kfac_jax_port._rows.row_sparse import RowSparse, as_merged, is_row_sparse, unchecked, with_rows
 from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
@@ -44,9 +44,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     checked: set[Any] = set()  # the gradients' shapes; outside `jit`, every step would trace `tx` again
 
     def init(params: PyTree) -> optax.OptState:
+        for name, leaf in named(params).items():
+            placement.check_on_device(f"Parameter {name!r}", leaf)
         placed = {name: leaf for name, leaf in named(params).items() if _is_placed(leaf)}
-        if any(map(placement.on_host, placed.values())):
-            return _init_on_host(inner.init, owned, params, placed)
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)
         shardings = _shardings(owned, state, params, placed)
@@ -54,9 +54,10 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     @with_default_promotion
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> tuple[PyTree, Any]:
-        tables = {name: _merged(g) for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
+        tables = {name: g for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
+        tables = {name: _merged(g, placement.Spread.of(g, params)) for name, g in tables.items()}
         while True:  # each K-FAC in a partition asks once
             try:
                 return on_rows(tables, updates, state, params, extra_args)
@@ -95,7 +96,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
 def _is_placed(leaf: Any) -> bool:
     concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return concrete and (len(leaf.sharding.device_set) > 1 or placement.on_host(leaf))
+    return concrete and len(leaf.sharding.device_set) > 1
 
 
 def _shardings(owned: Ownership, state: optax.OptState, params: PyTree, placed: Leaves) -> dict[Any, Any]:
@@ -108,36 +109,42 @@ def _shardings(owned: Ownership, state: optax.OptState, params: PyTree, placed: 
     }
 
 
-def _init_on_host(
-    init: optax.TransformInitFn, owned: Ownership, params: PyTree, placed: Leaves
-) -> optax.OptState:
-    """Stock transformations cannot build state beside a host array, but `jit` can deliver it there."""
+def _merged(gradient: RowSparse, spread: placement.Spread) -> RowSparse:
+    """Padded as K-FAC would pad it, so that merging it again moves no row."""
 
-    def build(params: PyTree) -> optax.OptState:
-        return init(jax.tree.map(placement.fetched, params))
+    def merge(value: RowSparse) -> RowSparse:
+        ids, rows = merged(
+            unchecked(spread.pad(value.ids, value.num_rows), spread.pad(value.rows), value.num_rows)
+        )
+        return RowSparse(ids, rows.astype(value.dtype), value.num_rows)
 
-    shapes = jax.eval_shape(build, params)
-    known = _shardings(owned, shapes, params, placed)
-    targets = [known[path][1] if path in known else None for path, _ in jax.tree.leaves_with_path(shapes)]
-    leaves = jax.jit(lambda params: jax.tree.leaves(build(params)), out_shardings=targets)(params)
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-
-
-def _merged(gradient: RowSparse) -> RowSparse:
-    ids, rows = placement.auto_sharded(merged, gradient)
-    return RowSparse(ids, rows.astype(gradient.dtype), gradient.num_rows)
+    return placement.auto_sharded(merge, gradient, specs=placement.shares_of)
 
 
 def _with_idle_rows(name: str, gradient: RowSparse, state: Any) -> RowSparse:
-    """The gradient with zeros after it, for the other rows that a part of `state` will move."""
+    """The gradient joined with zeros, for the other rows that a part of `state` will move."""
 
     def extended(gradient: RowSparse, owner: Any) -> RowSparse:
-        ids = owner.moved_rows(name, gradient.ids)
-        widths = [(0, len(ids) - len(gradient.rows)), *[(0, 0)] * (gradient.rows.ndim - 1)]
-        return RowSparse(ids, jnp.pad(gradient.rows, widths), gradient.num_rows)
+        ids, rows = owner.moved_rows(name, gradient.ids), gradient.rows
+        if len(ids) > len(rows):
+            rows = placement.Spread.of(gradient, owner).join([rows, jnp.zeros_like(rows)])
+        return RowSparse(ids, rows, gradient.num_rows)
 
     owner = next(node for node in jax.tree.leaves(state, is_opaque) if is_opaque(node) and node.moves(name))
-    return placement.auto_sharded(extended, gradient, owner)
+    return placement.auto_sharded(extended, gradient, owner, specs=placement.shares_of)
+
+
+def without_idle_rows(gradient: RowSparse, slots: int | None, table: jax.Array) -> RowSparse:
+    """Undoes `_with_idle_rows`, for a gradient that had so many `slots`."""
+
+    def first_half(gradient: RowSparse, table: jax.Array) -> RowSparse:
+        spread = placement.Spread.of(gradient, table)
+        ids, rows = (spread.split(x, [len(x) // 2] * 2)[0] for x in (gradient.ids, gradient.rows))
+        return unchecked(ids, rows, gradient.num_rows)
+
+    if slots in (None, len(gradient.rows)):
+        return gradient
+    return placement.auto_sharded(first_half, gradient, table, specs=placement.shares_of)
 
 
 def _used_rows(table: RowSparse, rows: jax.Array) -> RowSparse:

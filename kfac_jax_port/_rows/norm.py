@@ -31,4 +31,4 @@ def _merged_rows(values: list[RowSparse]) -> list[jax.Array]:
     def merge(values: list[RowSparse]) -> list[jax.Array]:
         return [rows for pack in pack_sparse({str(i): x for i, x in enumerate(values)}) for rows in pack.rows]
 
-    return placement.auto_sharded(merge, values)
+    return placement.auto_sharded(merge, values, specs=placement.shares_of)

@@ -12,8 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._placement import Spread
+from kfac_jax_port._rows import exchange
+from kfac_jax_port._rows.access import by_segment
 from kfac_jax_port._rows.merging import first_occurrence
-from kfac_jax_port._rows.row_sparse import RowSparse
+from kfac_jax_port._rows.row_sparse import RowSparse, unchecked
 from kfac_jax_port._rows.tiling import Tiling
 from kfac_jax_port._trees import working_dtype
 
@@ -34,7 +37,11 @@ class Merged(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pack:
-    """A table has a slot for each of its rows, or for each entry of its gradient if those are fewer."""
+    """A table has a slot for each of its rows, or for each entry of its gradient if those are fewer.
+
+    On a mesh, each device has a pack of its own entries in the long tables. Its arrays are that device's
+    share of these, and all methods but `merged` and `total` belong inside `on_each_device`.
+    """
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     tiling: Tiling = dataclasses.field(metadata={"static": True})  # of the slots
@@ -42,6 +49,24 @@ class Pack:
     rows: list[jax.Array]  # (slots, width). A table that has a matrix to itself is not padded
     ids: list[jax.Array]  # by table, of each slot's row, if the gradients are row-sparse
     found: jax.Array  # the slot of each id that was asked for, table after table; else an unused one or none
+    spread: Spread = dataclasses.field(metadata={"static": True})  # of the ids that were asked for
+    is_split: bool = dataclasses.field(default=False, metadata={"static": True})  # whether of the slots too
+
+    @property
+    def _slots(self) -> Spread:
+        return self.spread if self.is_split else Spread()
+
+    def on_each_device(self, fn: Callable[..., tuple[Any, Any]], *by_slot: Any) -> tuple[Any, Any]:
+        """`fn(pack, *by_slot)`, which gives arrays with an entry for each slot, and totals."""
+        return self._slots.map(fn, self, *by_slot)
+
+    def across_devices(self, value: Any) -> Any:
+        return self._slots.total(value)
+
+    def total(self, values: Sequence[jax.Array]) -> jax.Array:
+        """Each slot's sum of `values`, which are by table, one for each id that was asked for."""
+        slots = self.tiling.edges[-1] * self._slots.devices
+        return by_segment(self.spread.join(values), self.found, slots)
 
     def _parts(self) -> Iterator[tuple[int, Tiling, jax.Array]]:
         edges = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
@@ -76,7 +101,9 @@ class Pack:
 
     def merged(self, values: Mapping[str, RowSparse]) -> dict[str, Merged]:
         """By table, with rows shaped like those of `values`."""
-        parts = zip(self.names, self.ids, self.tables(), strict=True)
+        parts = zip(
+            self.names, self.ids, self.on_each_device(lambda own: (own.tables(), None))[0], strict=True
+        )
         return {n: Merged(ids, rows.reshape(len(ids), *values[n].shape[1:])) for n, ids, rows in parts}
 
 
@@ -91,8 +118,41 @@ def pack_sparse(
     """Adds up repeated rows, and finds the `wanted` ids. Merging a result again leaves each row in place."""
     if wanted is None:
         wanted = dict.fromkeys(values, jnp.zeros(0, jnp.int32))
-    groups = _groups(values, lambda value: value.num_rows, _MOST_IDS)
-    return [_merge({name: values[name] for name in names}, wanted, kind) for names in groups]
+    spread, packs = Spread.of(values, wanted), []
+    if spread and (short := {n: x for n, x in values.items() if x.num_rows <= spread.padded(len(x.rows))}):
+        packs, values = _whole(short, wanted, kind), {n: x for n, x in values.items() if n not in short}
+    for names in _groups(values, lambda value: value.num_rows, _MOST_IDS):
+        own, asked = {name: values[name] for name in names}, {name: wanted[name] for name in names}
+        packs.append(_shared_out(own, asked, kind, spread) if spread else _merge(own, asked, kind, spread))
+    return packs
+
+
+def _whole(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> list[Pack]:
+    """On a mesh, short tables are summed as dense ones. A column of ones shows which rows are used."""
+    matrices, ids = {}, {}
+    for name, value in values.items():
+        rows = value.rows.reshape(len(value.rows), math.prod(value.shape[1:])).astype(
+            working_dtype(value.dtype)
+        )
+        sums = by_segment(jnp.pad(rows, [(0, 0), (0, 1)], constant_values=1), value.ids, value.num_rows)
+        sums = placement.replicate(sums) if len(sums) * Spread.of(sums).devices <= len(rows) else sums
+        matrices[name], ids[name] = (
+            sums[:, :-1],
+            jnp.where(sums[:, -1] > 0, jnp.arange(len(sums), dtype=jnp.int32), -1),
+        )
+    return [dataclasses.replace(x, ids=[*map(ids.get, x.names)]) for x in pack_dense(matrices, wanted, kind)]
+
+
+def _shared_out(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind, spread: Spread) -> Pack:
+    """Each id's rows add up on one of the devices that looked it up. Its owner may have no room for all."""
+    lengths = {name: value.num_rows for name, value in values.items()}
+
+    def own(entries: Any, wanted: _Ids) -> tuple[Pack, None]:
+        return _merge({n: unchecked(*entries[n], lengths[n]) for n in lengths}, wanted, kind, spread), None
+
+    entries = {name: (spread.pad(x.ids, lengths[name]), spread.pad(x.rows)) for name, x in values.items()}
+    asked = {name: spread.pad(ids, lengths[name]) for name, ids in wanted.items()}
+    return jax.jit(functools.partial(spread.map, own))(entries, asked)[0]
 
 
 def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids, kind: _Kind) -> list[Pack]:
@@ -102,10 +162,11 @@ def pack_dense(matrices: Mapping[str, jax.Array], wanted: _Ids, kind: _Kind) -> 
         parts = _alike(group, lambda name: (kind(name), name if matrices[name].size > _SMALL else None))
         names = [name for part in parts for name in part]
         tiling = Tiling.of(*zip(*(matrices[name].shape for name in names), strict=True))
-        found = _shifted([wanted[name] for name in names], tiling.lengths, tiling.edges, tiling.edges[-1])
+        asked, spread = [wanted[name] for name in names], Spread.of(matrices, wanted)
+        found = _shifted(asked, tiling.lengths, tiling.edges, tiling.edges[-1], spread)
         own = [[matrices[name] for name in part] for part in parts]
         rows = [Tiling(tuple(map(len, x)), tiling.tile).join(x) if x[1:] else x[0] for x in own]
-        packs.append(Pack(tuple(names), tiling, tuple(map(len, parts)), rows, [], found))
+        packs.append(Pack(tuple(names), tiling, tuple(map(len, parts)), rows, [], found, spread))
     return packs
 
 
@@ -129,8 +190,15 @@ def _groups(values: Mapping[str, Any], size: Callable[[Any], int], most: int) ->
     return groups
 
 
-def _shifted(ids: Sequence[jax.Array], lengths: Sequence[int], starts: Any, nowhere: int) -> jax.Array:
+def _shifted(
+    ids: Sequence[jax.Array], lengths: Sequence[int], starts: Any, nowhere: int, spread: Spread | None = None
+) -> jax.Array:
     """Some tables' ids, each moved to its table's start. Neighbours that have as many share a kernel."""
+    if spread:
+        triples = zip(ids, lengths, starts, strict=False)
+        return spread.join(
+            [jnp.where(x < length, x + start, nowhere) for x, length, start in triples], nowhere
+        )
     parts = []
     for _, run in itertools.groupby(zip(ids, lengths, starts, strict=False), lambda x: len(x[0])):
         own, *numbers = zip(*run, strict=True)
@@ -140,8 +208,11 @@ def _shifted(ids: Sequence[jax.Array], lengths: Sequence[int], starts: Any, nowh
     return jax.lax.concatenate(parts, 0)
 
 
-def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
-    """In a short table a row's slot is its id. In a long one it is the place where the id first occurs."""
+def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind, spread: Spread) -> Pack:
+    """In a short table a row's slot is its id. In a long one it is a place where the id occurs.
+
+    With a `spread` this is one device's part, and slots are numbered device after device.
+    """
     ids = {name: placement.replicate(value.ids) for name, value in values.items()}
     lengths = {name: value.num_rows for name, value in values.items()}
     widths = {name: math.prod(value.shape[1:]) for name, value in values.items()}
@@ -149,7 +220,9 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
     parts = _alike(sorted(values, key=is_long.__getitem__, reverse=True), lambda x: (kind(x), widths[x]))
     names = [name for part in parts for name in part]
     tiling = Tiling.of([min(lengths[x], len(ids[x])) for x in names], [widths[x] for x in names])
-    search = _Search({name: ids[name] for name in names if is_long[name]}, wanted, lengths, tiling.tile)
+    search = _Search(
+        {name: ids[name] for name in names if is_long[name]}, wanted, lengths, tiling.tile, spread.axes
+    )
 
     matrices, found, distinct, size = [], [], search.distinct(), tiling.edges[-1]
     for part in parts:
@@ -158,9 +231,9 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
         count = own.edges[-1] if part[1:] else own.lengths[0]
         long, short = ([name for name in part if is_long[name] == flag] for flag in (True, False))
         if long:
-            slots, hits = search.slots(long)
+            slots, hits = search.slots(long, count, size)
             targets.append(slots)
-            found.append(jnp.where(hits >= 0, start + hits, size))
+            found.append(jnp.where(hits >= 0, start + hits, -1))
         if short:
             ends, edges = [lengths[name] for name in short], np.array(own.edges[len(long) : -1])
             targets.append(_shifted([ids[name] for name in short], ends, edges, count))
@@ -171,15 +244,20 @@ def _merge(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> Pack:
         rows = [placement.replicate(values[x].rows).reshape(len(ids[x]), widths[x]) for x in part]
         rows[: len(long)] = own.pad(rows[: len(long)]) if part[1:] else rows[: len(long)]
         entries = jax.lax.concatenate([x.astype(working_dtype(x.dtype)) for x in rows], 0)
-        matrices.append(jax.ops.segment_sum(entries, jax.lax.concatenate(targets, 0)[: len(entries)], count))
+        zeros, slots = jnp.zeros((count, entries.shape[1]), entries.dtype), jax.lax.concatenate(targets, 0)
+        matrices.append(exchange.write(zeros, slots[: len(entries)], entries, spread.axes, "add"))
     counts, by_table = tuple(map(len, parts)), [distinct[name] for name in names]
-    return Pack(tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(found, 0))
+    return Pack(
+        tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(found, 0), spread, bool(spread)
+    )
 
 
 class _Search:
-    """One search for the first occurrences in all long tables, whose ids are laid end to end."""
+    """One search for the slots in all long tables, whose ids are laid end to end."""
 
-    def __init__(self, ids: _Ids, wanted: _Ids, lengths: Mapping[str, int], tile: int) -> None:
+    def __init__(
+        self, ids: _Ids, wanted: _Ids, lengths: Mapping[str, int], tile: int, axes: exchange.Axes
+    ) -> None:
         self.ids, self.names, self.tiling = ids, list(ids), Tiling(tuple(map(len, ids.values())), tile)
         ends, asked, border = [lengths[x] for x in ids], [wanted[x] for x in ids], self.tiling.edges[-1]
         self.asked = list(itertools.accumulate(map(len, asked), initial=border))
@@ -187,19 +265,32 @@ class _Search:
             *starts, bound = itertools.accumulate(ends, initial=0)
             both = self.tiling.pad(list(ids.values()), _MOST_IDS) + asked
             keys = _shifted(both, ends * 2, starts * 2, bound)
-            first = first_occurrence(keys, bound=bound)
-            self.first = jnp.where((keys < bound) & (first < border), first, -1)
+            if axes:
+                places = jnp.arange(len(keys), dtype=jnp.int32)
+                offers = jnp.where(places < border, places, -1)
+                self.device, self.first = exchange.elect([keys], offers, keys < bound, axes)
+                self.own = jnp.where(self.device == jax.lax.axis_index(axes), self.first, -1)
+            else:
+                first = first_occurrence(keys, bound=bound)
+                self.device, self.first = None, jnp.where((keys < bound) & (first < border), first, -1)
+                self.own = self.first
 
-    def slots(self, names: list[str]) -> tuple[jax.Array, ...]:
-        """Of some neighbours' entries and of their wanted ids, from the first table's on; else negative."""
+    def slots(self, names: list[str], *strides: int) -> Iterator[jax.Array]:
+        """Of some neighbours' entries and of their wanted ids, from the first table's on; else negative.
+
+        Each of the two counts its `strides` slots for a device.
+        """
         start, stop = self.names.index(names[0]), self.names.index(names[-1]) + 1
-        spans = ((edges[start], edges[stop]) for edges in (self.tiling.edges, self.asked))
-        return tuple(jax.lax.slice_in_dim(self.first, *span) - self.tiling.edges[start] for span in spans)
+        for edges, stride in zip((self.tiling.edges, self.asked), strides, strict=True):
+            slots = self.first[edges[start] : edges[stop]] - self.tiling.edges[start]
+            if self.device is not None:
+                slots += jnp.where(slots >= 0, self.device[edges[start] : edges[stop]] * stride, 0)
+            yield slots
 
     def distinct(self) -> dict[str, jax.Array]:
         """By table, its `Merged.ids`."""
         if not self.ids:
             return {}
         ids = self.tiling.join(list(self.ids.values()))
-        ids = jnp.where(self.first[: len(ids)] == jnp.arange(len(ids)), ids, -1)
+        ids = jnp.where(self.own[: len(ids)] == jnp.arange(len(ids)), ids, -1)
         return dict(zip(self.names, self.tiling.split(ids), strict=True))

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._rows.access import integers, widen, write_rows
-from kfac_jax_port._rows.merging import first_occurrence
-from kfac_jax_port._trees import concatenated, working_dtype
+from kfac_jax_port._rows.access import by_segment, integers, representatives, widen, write_rows
+from kfac_jax_port._trees import working_dtype
 
 
 def _not_random(*_: Any) -> NoReturn:
@@ -107,10 +106,9 @@ class RowSparse(metaclass=_NamesRemedy):
                 f"{getattr(other, 'shape', ())}. Add it to the table that it came from. {_REMEDY}"
             )
         if is_row_sparse(other):
-            ids, rows = placement.auto_sharded(concatenated, [(x.ids, x.rows) for x in (self, other)])
-            return RowSparse(ids, rows, self.num_rows)
+            return placement.auto_sharded(_joined, self, other, specs=placement.shares_of)
         table = jnp.asarray(other)
-        if self._is_whole and not placement.on_host(table):
+        if self._is_whole:
             return table + self.rows.astype(table.dtype)
         return write_rows(table, *_entries(self, table.dtype), add=True)
 
@@ -168,17 +166,27 @@ def unchecked(ids: jax.Array, rows: jax.Array, num_rows: int) -> RowSparse:
     return RowSparse.tree_unflatten(num_rows, (rows, _wrapped(ids)))
 
 
-def _summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each id's rows added up where it first occurs. In bfloat16 a sum of ones would stop at 256."""
-    ids, rows = placement.replicate(ids), placement.replicate(rows.astype(working_dtype(rows.dtype)))
-    first = first_occurrence(ids, bound=num_rows)
-    return jnp.where(first == jnp.arange(len(ids)), ids, num_rows), jax.ops.segment_sum(rows, first, len(ids))
+def _joined(*values: RowSparse) -> RowSparse:
+    spread, length, dtype = (
+        placement.Spread.of(values),
+        values[0].num_rows,
+        jnp.result_type(*(x.rows for x in values)),
+    )
+    ids = spread.join([value.ids for value in values], length)
+    return unchecked(ids, spread.join([value.rows.astype(dtype) for value in values]), length)
+
+
+def summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each id's rows added up at one of its places. In bfloat16 a sum of ones would stop at 256."""
+    places, rows = representatives(ids, bound=num_rows), rows.astype(working_dtype(rows.dtype))
+    return jnp.where(places == jnp.arange(len(ids)), ids, num_rows), by_segment(rows, places, len(ids))
 
 
 def _entries(value: RowSparse, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     """The ids and the rows to add to a table of `dtype`."""
     if dtype.itemsize < 4 and not value._distinct:
-        return placement.auto_sharded(functools.partial(_summed, value.num_rows), value.ids, value.rows)
+        merge = functools.partial(summed, value.num_rows)
+        return placement.auto_sharded(merge, value.ids, value.rows, specs=placement.shares_of)
     return value.ids, value.rows
 
 

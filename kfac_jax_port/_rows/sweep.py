@@ -10,6 +10,28 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse
 
+_STRIPE, _MOST_STRIPES = 2**14, 256
+
+
+def _stripes(length: int) -> int:
+    """A long table is swept in so many stripes at once. In plain order, one shard would do all the work."""
+    return min(max(length // _STRIPE, 1), _MOST_STRIPES)
+
+
+def _dealt(numbers: Any, length: int, hands: int) -> Any:
+    """Where each goes when they are dealt out in turn. Those left over stay, as do those out of range."""
+    if hands in (1, length):
+        return numbers
+    xp, each = jnp if isinstance(numbers, jax.Array) else np, length // hands
+    return xp.where(
+        (numbers >= 0) & (numbers < hands * each), numbers % hands * each + numbers // hands, numbers
+    )
+
+
+def turns(ids: Any, length: int) -> Any:
+    """Each row's place in a lap."""
+    return _dealt(ids, length - length % _stripes(length), length // _stripes(length))
+
 
 class Sweep(NamedTuple):
     """How far each row of a table has decayed, in logarithms of what is left of it.
@@ -19,7 +41,7 @@ class Sweep(NamedTuple):
     """
 
     applied: jax.Array  # by row
-    cursor: jax.Array  # the row that the sweep takes next
+    cursor: jax.Array  # the place in the lap that comes next
     this_lap: jax.Array  # the decay since this lap began
     last_lap: jax.Array  # and during the one before
 
@@ -29,15 +51,18 @@ class Sweep(NamedTuple):
         return cls(applied, *(placement.on_device(np.zeros((), x)) for x in (np.int32, dtype, dtype)))
 
     def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`ids`, then as many rows from the cursor on, with -1 for those among `ids`; and the next cursor."""
-        offsets, left = jnp.arange(len(ids), dtype=jnp.int32), len(self.applied) - self.cursor
-        swept = jnp.where(offsets < left, self.cursor + offsets, -1)
-        swept = write_rows(swept, ids - self.cursor, jnp.full_like(ids, -1), add=False)
-        return jnp.concatenate([ids, swept]), self.cursor + jnp.minimum(len(ids), left)
+        """`ids` joined with as many rows from the cursor on, -1 for those among `ids`; and the next cursor."""
+        length, spread = len(self.applied), placement.Spread.of(ids, self)
+        offsets, left = jnp.arange(len(ids), dtype=jnp.int32), length - self.cursor
+        swept = spread.place(
+            jnp.where(offsets < left, _dealt(self.cursor + offsets, length, _stripes(length)), -1)
+        )
+        swept = write_rows(swept, turns(ids, length) - self.cursor, jnp.full_like(ids, -1), add=False)
+        return spread.join([ids, swept]), self.cursor + jnp.minimum(len(ids), left)
 
     def due(self, ids: jax.Array) -> jax.Array:
         """What `applied` is for rows that lack no decay."""
-        return self.this_lap + jnp.where(ids < self.cursor, 0, self.last_lap)
+        return self.this_lap + jnp.where(turns(ids, len(self.applied)) < self.cursor, 0, self.last_lap)
 
 
 def with_idle_rows(
@@ -55,11 +80,11 @@ def with_idle_rows(
         steps, rows, applied = update.rows if sparse else update, table, sweep.applied
     else:
         ids, cursor = sweep.with_next_rows(update.ids)
-        steps = jnp.concatenate([update.rows, jnp.zeros_like(update.rows)])
+        steps = placement.Spread.of(update, sweep).join([update.rows, jnp.zeros_like(update.rows)])
         rows, applied = take_rows(table, ids), take_rows(sweep.applied, ids)
 
     lacking = jnp.expm1(sweep.due(ids) - applied) * (1 - share) - share
-    steps += lacking.reshape(-1, *[1] * (steps.ndim - 1)) * placement.fetched(rows)
+    steps += lacking.reshape(-1, *[1] * (steps.ndim - 1)) * rows
 
     # A share of 1 or more leaves nothing of a row, and has no logarithm.
     this_lap = sweep.this_lap + jnp.log1p(-jnp.minimum(share, 1 - jnp.finfo(dtype).eps))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._rows import Merged, Pack, take_rows, write_rows
 from kfac_jax_port._trees import Leaves
@@ -51,24 +50,20 @@ def encoded(row: Row, steps: Any) -> jax.Array:
     return jnp.stack([row.count, both, row.size], axis=-1)
 
 
-def read(pack: Pack, stored: Leaves, merged: dict[str, Merged]) -> jax.Array:
-    """Each slot's numbers, from those of the tables."""
-    own = [
-        placement.replicate(take_rows(stored[name], merged[name].ids))
-        if slots < len(stored[name])
-        else stored[name]
+def read(pack: Pack, stored: Leaves, merged: dict[str, Merged]) -> list[jax.Array]:
+    """By table, each slot's numbers."""
+    return [
+        take_rows(stored[name], merged[name].ids) if slots < len(stored[name]) else stored[name]
         for name, slots in zip(pack.names, pack.tiling.lengths, strict=True)
     ]
-    # A GPU's compiler would repeat the read in kernels that may follow the write, and so copy each table's.
-    return jax.lax.optimization_barrier(pack.tiling.tiled(pack.tiling.join(own)))
 
 
 def written(
-    pack: Pack, slots: jax.Array, stored: Leaves, merged: dict[str, Merged], finite: jax.Array
+    pack: Pack, slots: list[jax.Array], stored: Leaves, merged: dict[str, Merged], finite: jax.Array
 ) -> Leaves:
     """Undoes `read`."""
     tables = {}
-    for name, own in zip(pack.names, pack.tiling.split(slots.reshape(-1, len(Row._fields))), strict=True):
+    for name, own in zip(pack.names, slots, strict=True):
         if len(own) < len(stored[name]):
             tables[name] = write_rows(stored[name], merged[name].ids, own, add=False)
         else:  # made from the old array, so that the compiler gives it the same sharding

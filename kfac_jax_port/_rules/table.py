@@ -1,5 +1,6 @@
 """Tables: counts for the input factor, and a step whose cost follows the batch and not the vocabulary."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -80,7 +81,7 @@ class Table(MeasuredRule):
     def squares(self, gradient: list[Pack]) -> tuple[jax.Array, None]:
         places = {block.name: place for place, block in enumerate(self.blocks)}
         owners = np.concatenate([_owners(pack, places) for pack in gradient])
-        tiles = pick(concatenate([pack.sums for pack in gradient]), np.flatnonzero(owners >= 0))
+        tiles = pick(concatenate([*map(_tile_sums, gradient)]), np.flatnonzero(owners >= 0))
         squares = gathered(tiles, owners[owners >= 0], self.groups).sum(1, keepdims=True)
         return squares.astype(self.block.dtype), None
 
@@ -95,25 +96,20 @@ class Table(MeasuredRule):
     def directions(
         cls, stacks: Sequence[Self], matrices: Leaves, states: Leaves, context: Context
     ) -> list[tuple[Direction, Any]]:
-        owning = [stack for stack in stacks for _ in stack.blocks]
         places = {block.name: i for i, block in enumerate(b for stack in stacks for b in stack.blocks)}
         kept = {name: rows for stack in stacks for name, rows in states[stack.name].rows.items()}
         steps, merged = dict[str, Any](), context.gradients.merged
         numbers: Any = 0
         for pack in context.gradients.packs:
-            owners = _owners(pack, places)
-
-            def times_inverse(tiles: jax.Array, span: slice, owners: np.ndarray = owners) -> jax.Array:
-                stack = owning[owners[span][0]]
-                inverses = context.inverses.sides[stack.name].output
-                return factors.right(tiles, pick(inverses, owners[span] + stacks[0].offset - stack.offset))
-
-            half, stored = pack.map_tiles(times_inverse), row_state.read(pack, kept, merged)
-            scales, stored, own = _row_scales(stacks, pack, owners, half.squares, stored, context)
+            owners, looked_up = _owners(pack, places), context.gradients.looked_up
+            counts = [jnp.where(context.live[name], looked_up[name].counts, 0) for name in pack.names]
+            lookups = pack.total([own.astype(pack.rows[0].dtype) for own in counts])
+            (rows, scales, stored), own = pack.on_each_device(
+                functools.partial(_step, stacks, owners, context), row_state.read(pack, kept, merged), lookups
+            )
             kept |= row_state.written(pack, stored, kept, merged, context.finite)
             numbers += jnp.where(np.isin(np.arange(len(places)), owners), own, 0)
-            by_row = pack.tiling.split(once(scales.astype(stored.dtype)).ravel())
-            steps |= zip(pack.names, zip(half.tables(), by_row, strict=True), strict=True)
+            steps |= zip(pack.names, zip(rows, scales, strict=True), strict=True)
 
         def result(stack: Table, numbers: jax.Array) -> tuple[Direction, LookupState]:
             squares, *means = jnp.unstack(numbers)
@@ -128,8 +124,41 @@ def _owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
     return np.array([places.get(name, -1) for name in pack.names])[pack.tiling.owners]
 
 
+def _tile_sums(pack: Pack) -> jax.Array:
+    return pack.on_each_device(lambda own: (None, own.across_devices(own.sums)))[1]
+
+
+def _step(
+    stacks: Sequence[Table], owners: np.ndarray, context: Context, pack: Pack, stored: Any, lookups: jax.Array
+) -> tuple[tuple[list[jax.Array], ...], jax.Array]:
+    """By table, `∇ G⁻¹`, its rows' scales and what they keep; and the numbers of a `Direction`."""
+    owning, tiling = [stack for stack in stacks for _ in stack.blocks], pack.tiling
+
+    def times_inverse(tiles: jax.Array, span: slice) -> jax.Array:
+        stack = owning[owners[span][0]]
+        inverses = context.inverses.sides[stack.name].output
+        return factors.right(tiles, pick(inverses, owners[span] + stacks[0].offset - stack.offset))
+
+    # A GPU's compiler would repeat the read in kernels that may follow the write, and so copy each table's.
+    half, stored = (
+        pack.map_tiles(times_inverse),
+        jax.lax.optimization_barrier(tiling.tiled(tiling.join(stored))),
+    )
+    scales, stored, numbers = _row_scales(
+        stacks, pack, owners, half.squares, tiling.tiled(lookups), stored, context
+    )
+    by_row = tiling.split(once(scales.astype(stored.dtype)).ravel())
+    return (half.tables(), by_row, tiling.split(jax.lax.collapse(stored, 0, 2))), numbers
+
+
 def _row_scales(
-    stacks: Sequence[Table], pack: Pack, owners: np.ndarray, squares: jax.Array, stored: Any, context: Context
+    stacks: Sequence[Table],
+    pack: Pack,
+    owners: np.ndarray,
+    squares: jax.Array,
+    lookups: jax.Array,
+    stored: Any,
+    context: Context,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """What each row of `∇ G⁻¹` is multiplied by and what it keeps, and the numbers of a `Direction`.
 
@@ -146,7 +175,7 @@ def _row_scales(
         return jax.lax.split(pick(jnp.stack(by_table, axis=1).astype(dtype), owners), [1] * len(by_table), 1)
 
     def totals(*by_slot: jax.Array) -> Any:
-        by_tile = jnp.stack([x.sum(1) for x in by_slot], axis=1)
+        by_tile = pack.across_devices(jnp.stack([x.sum(1) for x in by_slot], axis=1))
         return jnp.unstack(gathered(by_tile, owners, len(blocks)).sum(1), axis=1)
 
     def kept(**new: jax.Array) -> jax.Array:
@@ -165,7 +194,6 @@ def _row_scales(
     one, added, gain, clip = spread(one, added, gain, part(context.clips))
 
     visited = context.finite & (pack.squares > 0)  # a row with no gradient is padding
-    lookups = _lookups(pack, context)
     if normalize:  # a penalty, or an earlier microbatch, gives a gradient without a lookup
         lookups = jnp.where(lookups > 0, lookups, one)
     lookups = jnp.where(visited, lookups, 0)
@@ -206,11 +234,3 @@ def _row_scales(
     length = totals(squares * scales)[0] * part(context.fade) ** 2
     row = kept(count=total, visits=visits, size=size)
     return factors.root(scales) * times, row, jnp.stack([length, typical, lookup_square])
-
-
-def _lookups(pack: Pack, context: Context) -> jax.Array:
-    """Of each slot's row in this batch."""
-    live = concatenate([context.live[name] for name in pack.names])
-    counts = concatenate([context.gradients.looked_up[name].counts for name in pack.names])
-    counts = jnp.where(live, counts, 0).astype(pack.squares.dtype)
-    return pack.tiling.tiled(jax.ops.segment_sum(counts, pack.found, pack.tiling.edges[-1]))

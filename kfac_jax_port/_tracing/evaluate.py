@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._tracing.pool import pool_p
+from kfac_jax_port._rows import gathered_by, take_rows, takes_whole_rows
 from kfac_jax_port._tracing.program import GATHERS, Body, Program, Step, Value, upstream
 
 Values = dict[Value, Any]
@@ -38,7 +38,8 @@ def _outer_sharding(value: Value) -> jax.NamedSharding | None:
     own = value.aval.sharding.mesh
     for mesh in value.body.explicit_meshes:
         if not own.empty and own != mesh:
-            return jax.NamedSharding(mesh, jax.P(*[None] * len(value.shape)))
+            spec = placement.shares_of(value.aval, mesh) if "batch" in value.origins else jax.P()
+            return jax.NamedSharding(mesh, jax.P(*spec, *[None] * (len(value.shape) - len(spec))))
     return None
 
 
@@ -152,7 +153,7 @@ class _Run:
 
         if step.name == "cond":
             branches = [lambda args, inner, body=body: call(body, args, inner) for body in step.bodies]
-            results, taps = _branch(step, branches, operands, inner)
+            results, taps = switch(step.params, operands[0], branches, operands[1:], inner)
         elif step.name == "remat":
             prevent_cse = step.params["prevent_cse"]
             results, taps = jax.checkpoint(
@@ -174,15 +175,16 @@ class _Run:
         return results, dict(zip(tapped, taps, strict=True))
 
 
-def _branch(step: Step, branches: list[Any], operands: list[Any], inner: list[Any]) -> Any:
-    platforms = step.params.get("branches_platforms")
+def switch(params: Any, index: Any, branches: list[Any], *operands: Any) -> Any:
+    """A `cond` with these `params`, and other branches."""
+    platforms = params.get("branches_platforms")
     if platforms is None:
-        return jax.lax.switch(operands[0], branches, operands[1:], inner)
+        return jax.lax.switch(index, branches, *operands)
     # A switch would lower every platform's branch on this one.
     chosen = {
         name: fn for names, fn in zip(platforms, branches, strict=True) for name in names or ["default"]
     }
-    return jax.lax.platform_dependent(operands[1:], inner, **chosen)
+    return jax.lax.platform_dependent(*operands, **chosen)
 
 
 def _by_body(values: Iterable[Value]) -> dict[Body, list[Value]]:
@@ -213,31 +215,22 @@ def _only_looked_up(value: Value) -> bool:
 
 def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
     primitive = step.eqn.primitive
-
-    def bind(*args: Any) -> Any:
-        return primitive.bind(*args, **primitive.get_bind_params(step.params))
-
-    if step.name in GATHERS:
-        dtype = step.outputs[0].aval.dtype
-        if step.name == "gather" and placement.on_host(operands[0]):
-            rows = _gather_on_host(step, *operands)
-        else:
-            rows = placement.in_memory_of(operands[0], bind, *operands[1:], fetch=True)
-        return [rows if rows.dtype == dtype else rows.astype(dtype)]
-    if step.name != pool_p.name:
-        pairs = zip(step.inputs, operands, strict=True)
-        operands = [operand if value.is_mutable else placement.fetched(operand) for value, operand in pairs]
-    return bind(*operands) if primitive.multiple_results else [bind(*operands)]
+    results = _exchanged(step, *operands) if step.name == "gather" else None
+    if results is None:
+        results = primitive.bind(*operands, **primitive.get_bind_params(step.params))
+    if step.name in GATHERS and results.dtype != step.outputs[0].aval.dtype:
+        results = results.astype(step.outputs[0].aval.dtype)
+    return results if primitive.multiple_results else [results]
 
 
-def _gather_on_host(step: Step, table: jax.Array, indices: jax.Array) -> jax.Array:
-    """JAX cannot lower a gather's bounds check on the host, so that part runs on the device."""
-    modes, numbers = jax.lax.GatherScatterMode, step.params["dimension_numbers"]
-    limits = [table.shape[axis] - step.params["slice_sizes"][axis] for axis in numbers.start_index_map]
-    clipped = jnp.clip(indices, 0, jnp.array(limits))
-    params = step.params | {"mode": modes.PROMISE_IN_BOUNDS, "fill_value": None}
-    rows = placement.in_memory_of(table, partial(step.eqn.primitive.bind, **params), clipped, fetch=True)
-    if step.params["mode"] != modes.FILL_OR_DROP:
-        return rows
-    inside = jnp.expand_dims((clipped == indices).all(-1), numbers.offset_dims)
-    return jnp.where(inside, rows, step.params["fill_value"])
+def _exchanged(step: Step, table: jax.Array, indices: jax.Array) -> jax.Array | None:
+    """A batch's rows on a mesh. For a sharded table, the compiler would send all ids to every device."""
+    if step.inputs[0].origins != {"params"} or "batch" not in step.inputs[1].origins:
+        return None
+
+    def rows(table: jax.Array, indices: jax.Array) -> Any:
+        return gathered_by(partial(take_rows, table), table, indices, step.params)
+
+    if not (placement.Spread.of(table, indices) and takes_whole_rows(table.shape, step.params)):
+        return None
+    return placement.auto_sharded(rows, table, indices, specs=step.outputs[0].aval.sharding.spec)

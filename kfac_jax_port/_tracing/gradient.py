@@ -18,7 +18,7 @@ from kfac_jax_port._tracing.linear import times
 from kfac_jax_port._tracing.program import Program, Value, trace, upstream
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use
 from kfac_jax_port._tracing.views import Folding
-from kfac_jax_port._trees import PyTree, Split, concatenated, crosses_jit, is_array, named, replace
+from kfac_jax_port._trees import PyTree, Split, crosses_jit, is_array, named, replace
 
 
 def why_dense(parameter: Value, uses: Sequence[Use]) -> str | None:
@@ -143,9 +143,9 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
                 rows = _in_range(ids, rows.astype(aval.dtype), length).reshape(len(ids), *row)
                 parts.append(placement.concatenate_across((ids, rows), axis_name, like=rows))
             parts = parts or [(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), aval.dtype))]
-            ids, rows = concatenated(parts)
-            result[name] = unchecked(ids, rows, length)
+            ids, rows = zip(*parts, strict=True)
+            result[name] = unchecked(program.spread.join(ids, length), program.spread.join(rows), length)
         return result
 
-    grads |= placement.auto_sharded(rows_of, taps, cotangents)
+    grads |= placement.auto_sharded(rows_of, taps, cotangents, specs=placement.shares_of)
     return placement.sum_across(loss, axis_name), program.aux.join(aux), grads

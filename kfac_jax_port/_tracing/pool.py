@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._rows import take_rows
+from kfac_jax_port._rows import by_segment, take_rows
 from kfac_jax_port._trees import working_dtype
 
 pool_p = Primitive("kfac_embedding_bag")
@@ -45,8 +45,7 @@ class Pooling:
         """Pools rows that are looked up already. The derivatives come from this form."""
         terms = self._terms(rows.astype(weights.dtype), weights)
         if bags:
-            reduce = jax.ops.segment_max if self.maximum else jax.ops.segment_sum
-            return self._finish(reduce(terms, bags[0], self.num_bags))
+            return self._finish(by_segment(terms, bags[0], self.num_bags, "max" if self.maximum else "add"))
         return self._finish(terms.max(1) if self.maximum else terms.sum(1))
 
     def forward(self, *operands: jax.Array) -> jax.Array:
@@ -55,6 +54,8 @@ class Pooling:
         def at_once(table: jax.Array, ids: jax.Array, *rest: jax.Array) -> jax.Array:
             return self.combine(take_rows(table, ids), *rest)
 
+        if placement.Spread.of(operands):  # each turn would be an exchange
+            return at_once(*operands)
         return jax.lax.platform_dependent(*operands, cpu=self._in_turns, default=at_once)
 
     def _in_turns(self, table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array) -> jax.Array:
@@ -91,18 +92,20 @@ def pool(table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array,
     return pool_p.bind(*alike, pooling=pooling)
 
 
-def _spec(ids: Any) -> jax.sharding.PartitionSpec:
-    return jax.sharding.PartitionSpec(ids.sharding.spec[0] if ids.ndim == 2 else None, None)
+def _spec(ids: Any, pooling: Pooling) -> jax.sharding.PartitionSpec:
+    """The bags are split like the ids, if their number allows."""
+    is_even = pooling.num_bags % placement.row_shards(ids.sharding) == 0
+    return jax.sharding.PartitionSpec(ids.sharding.spec[0] if is_even else None, None)
 
 
 @with_default_promotion
 def _forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
-    return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=_spec(jax.typeof(ids)))
+    return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=_spec(jax.typeof(ids), pooling))
 
 
 def _abstract(table: Any, ids: Any, weights: Any, *_: Any, pooling: Pooling) -> Any:
     mesh = table.sharding.mesh if ids.sharding.mesh.empty else ids.sharding.mesh
-    sharding = jax.sharding.NamedSharding(mesh, _spec(ids))
+    sharding = jax.sharding.NamedSharding(mesh, _spec(ids, pooling))
     return weights.update(shape=(pooling.num_bags, table.shape[1]), sharding=sharding, weak_type=False)
 
 
@@ -115,7 +118,7 @@ def _jvp(primals: Any, tangents: Any, *, pooling: Pooling) -> tuple[Any, Any]:
     fixed = {0: take_rows(table, ids).astype(weights.dtype), 2: weights}
 
     def unfused(values: dict[int, jax.Array]) -> jax.Array:
-        specs = _spec(jax.typeof(ids))
+        specs = _spec(jax.typeof(ids), pooling)
         return placement.auto_sharded(pooling.combine, *(fixed | values).values(), *bags, specs=specs)
 
     _, tangent = jax.jvp(unfused, ({index: fixed[index] for index in moving},), (moving,))

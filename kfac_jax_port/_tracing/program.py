@@ -17,11 +17,11 @@ from kfac_jax_port._tracing.pool import pool_p
 from kfac_jax_port._tracing.primitives import LINEAR
 from kfac_jax_port._trees import PyTree, Split, is_array, is_trainable, named, replace
 
-_CALLS = ("jit", "closed_call", "core_call")
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CALLS = ("jit", "closed_call", "core_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 GATHERS = ("gather", "dynamic_slice")
 LOOKUPS = (*GATHERS, pool_p.name)
-_REMAT = ("remat2", "checkpoint", "remat")
+REMAT = ("remat2", "checkpoint", "remat")
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +81,7 @@ class Step:
     @property
     def name(self) -> str:
         name = self.eqn.primitive.name
-        return "remat" if name in _REMAT else name
+        return "remat" if name in REMAT else name
 
     @property
     def label(self) -> str:
@@ -106,10 +106,10 @@ class Step:
     @functools.cached_property
     def callee(self) -> "Body | None":
         """What a call that stays whole computes. It is there to be read, and is never run."""
-        if self.name not in (*_CALLS, *_CUSTOM) or any(value.is_mutable for value in self.inputs):
+        if self.name not in (*CALLS, *CUSTOM) or any(value.is_mutable for value in self.inputs):
             return None
         body = Body(self.outputs[0].body, self.outputs[0].body.loops)
-        _fill(body, _called(self.eqn), [value.origins for value in self.inputs])
+        _fill(body, called(self.eqn), [value.origins for value in self.inputs])
         for inner, outer in zip(body.inputs, self.inputs, strict=True):
             inner.sources.append(outer)
         return body
@@ -153,6 +153,10 @@ class Program:
     @property
     def loss(self) -> Value:
         return self.body.outputs[0]
+
+    @functools.cached_property
+    def spread(self) -> placement.Spread:
+        return placement.Spread.of(list(self.arguments.values()))
 
     @property
     def marks(self) -> list[Step]:
@@ -213,6 +217,7 @@ def trace(
     for name, leaf in leaves.items():
         if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
             raise TypeError(f"Parameter {name!r} is complex. Store its real and imaginary parts apart.")
+        placement.check_on_device(f"Parameter {name!r}", leaf)
     data, axis_name = Split.of(batch), None if axis_name == () else axis_name
     aux: list[Split] = []
 
@@ -227,7 +232,7 @@ def trace(
         return [loss, *aux[0].arrays]
 
     axes = [(axis, 1) for axis in placement.axis_names(axis_name)] if bind_axis else None
-    jaxpr = jax.make_jaxpr(flat, axis_env=axes or None)(list(map(_on_device, leaves.values())), data.arrays)
+    jaxpr = jax.make_jaxpr(flat, axis_env=axes or None)(list(leaves.values()), data.arrays)
     body = Body(None, ())
     origins = [{"params"} if is_trainable(leaf) else {"arrays"} for leaf in leaves.values()]
     origins += [{"batch"}] * len(data.arrays)
@@ -245,11 +250,6 @@ def _explain_nnx_state(params: PyTree, error: Exception) -> None:
             "the module, use `kj.nnx.Optimizer(model, learning_rate, loss_fn, example_batch)`. Or else "
             "rebuild the module inside the loss, with `nnx.merge`."
         ) from error
-
-
-def _on_device(leaf: Any) -> Any:
-    """A model is traced as if its host tables were on the device; their lookups move the rows later."""
-    return jax.typeof(leaf).update(memory_space=jax.memory.Space.Device) if placement.on_host(leaf) else leaf
 
 
 def _check_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -281,7 +281,7 @@ def _fill(body: Body, closed: Any, origins: Sequence[frozenset[str]], outer: Seq
     body.outputs = _inline(body, closed, body.inputs)
 
 
-def _called(eqn: Any) -> Any:
+def called(eqn: Any) -> Any:
     return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr") or next(core.jaxprs_in_params(eqn.params))
 
 
@@ -296,8 +296,8 @@ def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
 
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in _CALLS and _worth_opening(eqn, operands):
-            results = _inline(body, _called(eqn), operands)
+        if eqn.primitive.name in CALLS and _worth_opening(eqn, operands):
+            results = _inline(body, called(eqn), operands)
         else:
             results = _add_step(body, eqn, operands)
         values.update(zip(eqn.outvars, results, strict=True))
@@ -360,9 +360,7 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
         origins = [value.origins for value in operands]
         carried = range(0)
         if step.name == "scan":
-            jaxpr = getattr(closed, "jaxpr", closed)
-            kept = _same_rank(step.eqn.invars, jaxpr.invars)
-            carried = range(kept - _same_rank(step.eqn.outvars, jaxpr.outvars), kept)
+            carried = carried_by(step.eqn)
             origins = [everything if index in carried else old for index, old in enumerate(origins)]
         body = Body(parent, loops)
         _fill(body, closed, origins, operands)
@@ -379,6 +377,13 @@ def _open(parent: Body, step: Step, everything: frozenset[str]) -> None:
         for position, index in enumerate(carried):
             body.inputs[index].sources.append(body.outputs[position])
         step.carried = carried
+
+
+def carried_by(scan: Any) -> range:
+    """Its carries among its operands."""
+    jaxpr = getattr(scan.params["jaxpr"], "jaxpr", scan.params["jaxpr"])
+    kept = _same_rank(scan.invars, jaxpr.invars)
+    return range(kept - _same_rank(scan.outvars, jaxpr.outvars), kept)
 
 
 def _same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
