@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -69,25 +70,28 @@ def load_compiler() -> None:
     jax.devices()
 
 
-def compiled(jitted: Any, *args: Any, on_host: tuple[int, ...] | None = None) -> Any:
-    """The program that an H100 would run. Arguments of the shape `on_host` are in the host's memory."""
+def compiled(jitted: Any, *args: Any, keeps_numpy: bool = False) -> Any:
+    """The program that an H100 would run."""
     card = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=_H100).devices
-    mesh = jax.sharding.Mesh(card, ("card",))
-    # A card that is only described has no memories, and a sharding on it would drop the kind.
-    host, device = (
-        jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host"),
-        jax.NamedSharding(mesh, jax.P()),
-    )
+    device = jax.NamedSharding(jax.sharding.Mesh(card, ("card",)), jax.P())
 
-    def placed(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host if x.shape == on_host else device)
+    def placed(x: Any) -> Any:
+        is_kept = keeps_numpy and isinstance(x, np.ndarray)
+        return x if is_kept else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device)
 
-    return jitted.lower(*jax.tree.map(placed, args)).compile()
+    with mock.patch("kfac_jax_port._offload.io_callback", _unbound_callback):
+        return jitted.lower(*jax.tree.map(placed, args)).compile()
 
 
-def compiled_step(model: models.Model, optimizer: str, sparse: bool, **placing: Any) -> Any:
+def _unbound_callback(_: Any, result: Any, *args: Any, ordered: bool) -> Any:
+    """The custom call that a callback becomes. A card that is only described cannot be given the function."""
+    call = jax.ffi.ffi_call("xla_ffi_python_gpu_callback", result or (), has_side_effect=True)
+    return call(*args, index=np.uint64(0))
+
+
+def compiled_step(model: models.Model, optimizer: str, sparse: bool) -> Any:
     step, args = model.step(optimizer, sparse)
-    return compiled(step, *args, **placing)
+    return compiled(step, *args)
 
 
 def _steps() -> str:
@@ -143,12 +147,16 @@ def _functions() -> str:
 
 def _host_tables() -> str:
     lines = []
-    for rows in (10**5, 10**6):
-        step = compiled_step(models.clicks([(rows, 64)], 4096), "K-FAC", sparse=True, on_host=(rows, 64))
-        memory = step.memory_analysis()
-        sizes = rows * 64 * 4, memory.temp_size_in_bytes, memory.host_temp_size_in_bytes
-        lines.append([f"{rows:,}", *(f"{size / 1e6:.1f}" for size in sizes)])
-    return report.table(["rows in host memory", "table MB", "temporaries on the card", "on the host"], lines)
+    for rows in (10**5, 10**7):
+        step, (*run, batch) = models.clicks([(rows, 64)], 4096).step("K-FAC", sparse=True)
+        run = jax.tree.map(lambda x, n=rows: np.zeros(x.shape, x.dtype) if x.shape[:1] == (n,) else x, run)
+        memory = compiled(
+            kj.offload(step, (0, 1)), *run, jax.device_put(batch), keeps_numpy=True
+        ).memory_analysis()
+        on_host = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
+        sizes = rows * 64 * 4, memory.argument_size_in_bytes + memory.temp_size_in_bytes, on_host
+        lines.append([f"{rows:,}", *(f"{size / 1e6:,.1f}" for size in sizes)])
+    return report.table(["offloaded rows", "table MB", "the step holds on the card", "on the host"], lines)
 
 
 def main() -> None:

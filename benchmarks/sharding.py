@@ -91,8 +91,8 @@ def main() -> None:
     header = ["from 2 to 16 devices", "optimizer", "temporaries MB", "million operations", "collectives MB"]
     print(report.table(header, lines), end="\n\n")
     lines = []
-    for name, optimizer in OPTIMIZERS.items():
-        own = cost(MODELS["lookups"], optimizer, 64, (10**9, 128), 1024, kind)
+    for name in OPTIMIZERS:
+        own = cost(MODELS["lookups"], OPTIMIZERS[name], 64, (10**9, 128), 1024, kind)
         lines.append([name, *(f"{x / 1e6:,.1f}" for x in (own.state, own.temporaries, own.exchanged))])
     print(report.table(["10⁹ rows on 64 devices", "state MB", "temporaries MB", "collectives MB"], lines))
     print(f"\nA device's share, compiled for the CPU by JAX {jax.__version__}.")

@@ -26,13 +26,29 @@ def training_step(tx: optax.GradientTransformation, loss_fn: Callable[..., Any],
 
 
 class Training:
-    """A run that goes on for one pass over `batches` each time that it is called."""
+    """A run that goes on for one pass over `batches` each time that it is called.
+
+    With `offload`, the parameters that are NumPy's stay on the host.
+    """
 
     def __init__(
-        self, tx: Any, loss_fn: Callable[..., Any], params: Any, batches: Sequence[Any], sparse: bool
+        self,
+        tx: Any,
+        loss_fn: Callable[..., Any],
+        params: Any,
+        batches: Sequence[Any],
+        sparse: bool,
+        offload: bool = False,
     ) -> None:
-        self.params, self.state, self.batches = params, tx.init(params), batches
-        self.step = training_step(tx, loss_fn, sparse).lower(params, self.state, batches[0]).compile()
+        self.params, self.batches, step = params, batches, training_step(tx, loss_fn, sparse)
+        if offload:
+            self.state, self.step = (
+                kj.offload(tx.init)(params),
+                kj.offload(step, (0, 1), donate_argnums=(0, 1)),
+            )
+        else:
+            self.state = tx.init(params)
+            self.step = step.lower(params, self.state, batches[0]).compile()
 
     def __call__(self) -> float:
         start = time.perf_counter()

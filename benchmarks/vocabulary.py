@@ -15,6 +15,7 @@ from benchmarks.timing import Training, by_turns
 WIDTH, BATCH, STEPS = 64, 4096, 96  # the steps of a turn hold whole periods of K-FAC's refreshes
 
 IDLE, AVERAGED = "K-FAC with weight decay", "K-FAC with the average"
+ON_HOST = "K-FAC, offloaded", "the same, with decay and the average", "lazy(adam), offloaded"
 
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
@@ -33,21 +34,27 @@ def training(name: str, rows: int) -> Training:
         "K-FAC": kj.kfac(0.003, loss_fn, batches[0]),
         IDLE: kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0),
         AVERAGED: optax.chain(kj.kfac(0.003, loss_fn, batches[0]), kj.track_average()),
+        ON_HOST[0]: kj.kfac(0.003, loss_fn, batches[0]),
+        ON_HOST[1]: optax.chain(kj.kfac(0.003, loss_fn, batches[0], weight_decay=1.0), kj.track_average()),
+        ON_HOST[2]: kj.lazy(optax.adam(1e-3)),
         "Adam": optax.adam(1e-3),
         "lazy(adam)": kj.lazy(optax.adam(1e-3)),
         "lazy(sgd)": kj.lazy(optax.sgd(0.1)),
     }[name]
-    return Training(
-        tx, loss_fn, {"table": table, "head": jnp.full(WIDTH, 0.1, "float32")}, batches, sparse=name != "Adam"
-    )
+    params = {"table": np.array(table) if name in ON_HOST else table, "head": jnp.full(WIDTH, 0.1, "float32")}
+    return Training(tx, loss_fn, params, batches, sparse=name != "Adam", offload=name in ON_HOST)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.vocabulary", description=__doc__)
     parser.add_argument("--largest", type=int, default=7, help="the power of ten; 7 needs 14 GB of memory")
-    sizes = [10**power for power in range(4, parser.parse_args().largest + 1)]
-    lines = []
-    for name in ("K-FAC", IDLE, AVERAGED, "lazy(sgd)", "lazy(adam)", "Adam"):  # in turn, to fit in memory
+    parser.add_argument(
+        "--offloaded", action="store_true", help="time tables in host memory, from 100,000 rows"
+    )
+    options, lines = parser.parse_args(), []
+    sizes = [10**power for power in range(4 + options.offloaded, options.largest + 1)]
+    names = ON_HOST if options.offloaded else ("K-FAC", IDLE, AVERAGED, "lazy(sgd)", "lazy(adam)", "Adam")
+    for name in names:  # in turn, to fit in memory
         print(f"Timing {name}", flush=True)
         runs = {rows: training(name, rows) for rows in sizes}
         seconds = by_turns(runs, rounds=3 if name == "Adam" else 9)

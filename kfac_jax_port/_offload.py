@@ -175,7 +175,7 @@ def _traced(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> PyTree:
 
     def call(*arrays: jax.Array) -> Any:
         given = dict(zip(tables, arrays, strict=True))
-        return fun(*structure.unflatten([given[x] if _is_ours(x) else x for x in leaves]), **kwargs)
+        return fun(*jax.tree.unflatten(structure, [given[x] if _is_ours(x) else x for x in leaves]), **kwargs)
 
     def result(path: tuple[str, ...], leaf: Any) -> Any:
         """A table's state has its length, and its path inside its own."""

@@ -4,6 +4,8 @@ import os
 import shutil
 import tempfile
 
+from tests.missing import stand_in
+
 # Before JAX starts: four CPU devices to shard over, and compilation that favours its own speed.
 _flags = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
@@ -22,6 +24,8 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
+stand_in("chex", "equinox", "hypothesis")
+
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -35,6 +39,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )  # fmt: skip
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if config.getoption("dist", None) == "load":  # pytest-xdist's default
+        config.option.dist = "worksteal"  # neighbouring tests share compiled code
 
 
 @pytest.fixture

@@ -197,11 +197,9 @@ def test_other_misuse_names_the_remedy():
         kj.offload(lambda t, i: t[i])(
             table, jax.device_put(np.int32([0, 1]), jax.NamedSharding(mesh, jax.P()))
         )
-    pinned = jax.device_put(
-        table, jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
-    )
+    pinned = jax.device_put(table, jax.memory.Space.Host)
     for call in (kj.sparse_value_and_grad(lambda t: t[0].sum()), kj.lazy(optax.sgd(1.0)).init, _added):
-        with pytest.raises(ValueError, match="pinned_host.*offload"):
+        with pytest.raises(ValueError, match=r"pinned_host.*offload"):
             call(pinned)
 
 

@@ -29,7 +29,7 @@ def clicks(tables: int, longest: int, width: int, layers: Sequence[int], size: i
     """Vocabularies grow evenly from 10 rows. Each id adds its own amount to the logit."""
     rng, lengths = np.random.default_rng(0), np.geomspace(10, longest, tables).astype(int).tolist()
     # The frequency of an id falls as one over its rank.
-    ids = [np.int32(rows ** rng.random((steps, size), np.float32)) - 1 for rows in lengths]
+    ids = [(rows ** rng.random((steps, size), np.float32)).astype(np.int32) - 1 for rows in lengths]
     effects = (rng.normal(0, 1.5 * tables**-0.5, rows)[own] for rows, own in zip(lengths, ids, strict=True))
     chances = scipy.special.expit(sum(effects) - 3)
     clicked = rng.random(chances.shape) < chances

@@ -26,7 +26,7 @@ def _normal(seed: int, *shape: int) -> np.ndarray:
 
 
 def _ids(rows: int, *shape: int) -> np.ndarray:
-    return np.int32(np.random.default_rng(0).zipf(1.3, shape) * 7919 % rows)
+    return (np.random.default_rng(0).zipf(1.3, shape) % rows * 7919 % rows).astype(np.int32)
 
 
 def _changes(tx: Any, loss_fn: Any, params: Any, batches: Any) -> Any:
@@ -146,7 +146,7 @@ def _as_an_accelerator() -> Iterator[None]:
 
 def _relative(found: Any, expected: Any) -> float:
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
-    return float(np.max([np.linalg.norm(x - y) / max(np.linalg.norm(y), 1e-30) for x, y in pairs]))
+    return float(np.max([np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-30) for x, y in pairs]))
 
 
 def errors() -> dict[str, float]:

@@ -123,7 +123,7 @@ def _placed(value: Any, like: Any, name: str) -> Any:
         like[...] = value
         return like
     if isinstance(like, np.ndarray):
-        return np.require(value, like.dtype, "EW")
+        return np.require(np.asarray(value), like.dtype, "W")
     if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too
         return jnp.asarray(jax.device_get(value), like.dtype)
     return jax.device_put(value if hasattr(value, "dtype") else np.asarray(value, like.dtype), like.sharding)

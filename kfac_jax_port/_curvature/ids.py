@@ -30,7 +30,7 @@ def batch_ids(plan: Plan) -> dict[str, BatchIds]:
         return BatchIds(entries.ids, lookups.count_shares(layer, entries))
 
     tables = (block.name for block in plan.blocks if block.is_table)
-    return _for_each_entry(plan, tables, of, BatchIds(np.int32(2**31 - 1), np.float32(0)))
+    return _for_each_entry(plan, tables, of, BatchIds._make([np.int32(2**31 - 1), np.float32(0)]))
 
 
 def live_ids(plan: Plan, tables: Sequence[str], outputs: dict[str, Any] | None) -> dict[str, jax.Array]:

@@ -1,7 +1,7 @@
 """One device's part in sending ids and rows to the devices that own them.
 
-Shapes are static, and ids are skewed. So a device sends each distinct id once, in a buffer with equal room for
-every other device, and what does not fit goes in another round. No array is longer than about its own entries.
+Shapes are static, and ids are skewed. So a device sends each distinct id once, in a buffer with equal room
+for every other device, and what does not fit goes in another round. No array is much longer than its ids.
 """
 
 import functools
@@ -97,10 +97,11 @@ def take(shard: jax.Array, ids: jax.Array, axes: Axes) -> jax.Array:
     route, wanted, own = _to_others(shard, ids, axes)
 
     def one_round(round_: jax.Array, rows: jax.Array) -> jax.Array:
-        slots, clipped = route.slots(round_), {"mode": "clip", "wrap_negative_indices": False}
-        answers = _swapped(shard.at[_swapped(route.buffer(slots, wanted, 0), axes)].get(**clipped), axes)
+        slots = route.slots(round_)
+        asked = _swapped(route.buffer(slots, wanted, 0), axes)
+        answers = _swapped(jnp.take(shard, asked, 0, mode="clip"), axes)
         is_answered = jnp.expand_dims(slots < route.size, range(1, rows.ndim))
-        return jnp.where(is_answered, answers.at[slots].get(**clipped), rows)
+        return jnp.where(is_answered, jnp.take(answers, slots, 0, mode="clip"), rows)
 
     return jax.lax.fori_loop(0, route.rounds(axes), one_round, get(shard, own))
 

@@ -140,7 +140,10 @@ def _whole(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind) -> list[P
             sums[:, :-1],
             jnp.where(sums[:, -1] > 0, jnp.arange(len(sums), dtype=jnp.int32), -1),
         )
-    return [dataclasses.replace(x, ids=[*map(ids.get, x.names)]) for x in pack_dense(matrices, wanted, kind)]
+    return [
+        dataclasses.replace(x, ids=[ids[name] for name in x.names])
+        for x in pack_dense(matrices, wanted, kind)
+    ]
 
 
 def _shared_out(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind, spread: Spread) -> Pack:
@@ -148,7 +151,8 @@ def _shared_out(values: Mapping[str, RowSparse], wanted: _Ids, kind: _Kind, spre
     lengths = {name: value.num_rows for name, value in values.items()}
 
     def own(entries: Any, wanted: _Ids) -> tuple[Pack, None]:
-        return _merge({n: unchecked(*entries[n], lengths[n]) for n in lengths}, wanted, kind, spread), None
+        shares = {name: unchecked(ids, rows, lengths[name]) for name, (ids, rows) in entries.items()}
+        return _merge(shares, wanted, kind, spread), None
 
     entries = {name: (spread.pad(x.ids, lengths[name]), spread.pad(x.rows)) for name, x in values.items()}
     asked = {name: spread.pad(ids, lengths[name]) for name, ids in wanted.items()}

@@ -51,7 +51,7 @@ class Sweep(NamedTuple):
         return cls(applied, *(placement.on_device(np.zeros((), x)) for x in (np.int32, dtype, dtype)))
 
     def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`ids` joined with as many rows from the cursor on, -1 for those among `ids`; and the next cursor."""
+        """`ids` joined with as many rows from the cursor on, -1 if among `ids`; and the next cursor."""
         length, spread = len(self.applied), placement.Spread.of(ids, self)
         offsets, left = jnp.arange(len(ids), dtype=jnp.int32), length - self.cursor
         swept = spread.place(

@@ -215,7 +215,7 @@ def _only_looked_up(value: Value) -> bool:
 
 def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
     primitive = step.eqn.primitive
-    results = _exchanged(step, *operands) if step.name == "gather" else None
+    results: Any = _exchanged(step, *operands) if step.name == "gather" else None
     if results is None:
         results = primitive.bind(*operands, **primitive.get_bind_params(step.params))
     if step.name in GATHERS and results.dtype != step.outputs[0].aval.dtype:

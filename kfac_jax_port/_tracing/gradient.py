@@ -143,8 +143,10 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
                 rows = _in_range(ids, rows.astype(aval.dtype), length).reshape(len(ids), *row)
                 parts.append(placement.concatenate_across((ids, rows), axis_name, like=rows))
             parts = parts or [(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), aval.dtype))]
-            ids, rows = zip(*parts, strict=True)
-            result[name] = unchecked(program.spread.join(ids, length), program.spread.join(rows), length)
+            ids, rows = (
+                program.spread.join([x[i] for x in parts], fill) for i, fill in enumerate((length, 0))
+            )
+            result[name] = unchecked(ids, rows, length)
         return result
 
     grads |= placement.auto_sharded(rows_of, taps, cotangents, specs=placement.shares_of)

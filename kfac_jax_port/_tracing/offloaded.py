@@ -67,10 +67,10 @@ def run(fn: Callable[..., Any], tables: Sequence[Table], avals: Sequence[Any]) -
 
 def _refuse(value: Version, what: str) -> NoReturn:
     raise ValueError(
-        f"{value.table.name} is a NumPy array, so `offload` keeps it on the host and moves only the rows that "
-        f"are looked up or updated. But {what}. Use `sparse_value_and_grad` and `lazy`, and see `describe` for "
-        "why a gradient is dense. Any other array, or a table no longer than a batch's lookups in it, belongs "
-        "on the device: pass it through `jnp.asarray`."
+        f"{value.table.name} is a NumPy array, so `offload` keeps it on the host and moves only the rows "
+        f"that are looked up or updated. But {what}. Use `sparse_value_and_grad` and `lazy`, and see "
+        "`describe` for why a gradient is dense. Any other array, or a table no longer than a batch's "
+        "lookups in it, belongs on the device: pass it through `jnp.asarray`."
     )
 
 
