@@ -140,6 +140,26 @@ def test_skewed_ids_give_the_run_of_one_device(name, kind):
     chex.assert_trees_all_close(found, expected, atol=3e-5)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "count", "kind"),
+    [("float64", 8, AxisType.Auto), ("float32", 0, AxisType.Auto), ("bfloat16", 8, AxisType.Explicit)],
+)
+def test_other_types_and_an_empty_batch(x64, dtype, count, kind):
+    def loss(table, ids):
+        return kj.losses.l2_loss(kj.embedding_bag(table, ids).astype("float32")).sum()
+
+    def run(table, ids):
+        tx = kj.accumulate(kj.kfac(0.1, loss, ids, weight_decay=0.5), 1)
+        return np.float64(make_step(tx, loss, sparse=True)(table, tx.init(table), ids)[0])
+
+    arguments = normal(0, 400, 4).astype(dtype), np.random.default_rng(0).integers(0, 20, (count, 3))
+    expected = run(*arguments)
+    with jax.set_mesh(square_mesh(kind)):
+        np.testing.assert_allclose(
+            run(*jax.device_put(arguments, P("a"))), expected, 4 * float(jnp.finfo(dtype).eps), 1e-6
+        )
+
+
 def test_a_lap_of_the_sweep_passes_each_row_once_and_all_shards_at_a_time():
     length, seen = 300_007, []
     sweep = Sweep.start(jnp.zeros((length, 1)), jnp.float32)

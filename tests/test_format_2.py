@@ -11,7 +11,9 @@ import pytest
 from flax import nnx, serialization
 
 import kfac_jax_port as kj
+from kfac_jax_port._checkpoints.format_2 import from_format_2
 from kfac_jax_port._optimizer.state import entries
+from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.base import RULES
 from tests import stored, stored_2, stored_biases
 from tests.stored import AFTER, DATA, small, with_gain
@@ -106,3 +108,14 @@ def test_a_matrix_of_biases_that_had_a_tables_block_starts_again():
         losses.append(loss)
     assert (np.diff(losses) < 0).all() and kj.diagnostics(state)["steps"] == 9
     assert all((params[name] != raw["params"][name]).all() for name in "bc")
+
+
+def test_the_rows_of_a_long_table_lack_the_decay_that_they_did_when_it_was_swept_in_order():
+    ids, cursor = np.arange(100_003), np.int32(40_000)
+    old = Sweep(-np.float32(ids % 7) / 100, cursor, np.float32(-0.25), np.float32(-0.5))
+    stored = {("sweeps", "table", field): value for field, value in old._asdict().items()}
+    converted = from_format_2(stored | {("steps",): np.int32(9)})
+    new = Sweep._make(converted["sweeps", "table", field] for field in Sweep._fields)
+    lacking = old.this_lap + np.where(ids < cursor, 0, old.last_lap) - old.applied
+    np.testing.assert_allclose(new.due(ids) - new.applied, lacking, atol=1e-6)
+    assert new.applied.dtype == "float32" and (new.applied != old.applied).any()

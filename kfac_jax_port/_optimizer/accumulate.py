@@ -235,7 +235,8 @@ def _step_if(due: jax.Array, step: Callable[[Any], tuple[PyTree, Any]], state: A
 
     def zeros(update: Any) -> Any:
         if is_row_sparse(update):
-            return RowSparse(jnp.full(len(update.rows), -1), zeros(update.rows), update.num_rows)
+            ids = jnp.full_like(jax.eval_shape(lambda own: own.ids, update), -1)
+            return RowSparse(ids, zeros(update.rows), update.num_rows)
         return jnp.zeros_like(update)
 
     is_traced = isinstance(due, jax.core.Tracer)

@@ -108,7 +108,7 @@ def take(shard: jax.Array, ids: jax.Array, axes: Axes) -> jax.Array:
 
 def write(shard: jax.Array, ids: jax.Array, rows: jax.Array, axes: Axes, how: str) -> jax.Array:
     """The shard after all devices' `rows` have gone to their `ids`."""
-    if not axes:
+    if not (axes and len(ids)):
         return put(shard, ids, rows, how)
     length = len(shard) * jax.lax.axis_size(axes)
     if how == "add" and length <= len(ids):  # the whole table is no larger than a buffer

@@ -84,9 +84,14 @@ def _write(
 
 
 def _lower(ctx: Any, *operands: Any, how: str, body: Any) -> Any:
-    """An exported program cannot call back. Nor can one that holds this inside another primitive alone."""
-    module = ctx.module_context
-    if module.lowering_parameters.for_export or not getattr(module.axis_context, "device_assignment", None):
+    """Some programs cannot call back, and the compiler partitions those by itself.
+
+    They are the exported ones, and those that hold this only inside another primitive. Nor does the
+    compiler's thread see `with jax.enable_x64()`.
+    """
+    module, is_wide = ctx.module_context, ctx.avals_in[0].dtype.itemsize > 4
+    has_devices = getattr(module.axis_context, "device_assignment", None)
+    if module.lowering_parameters.for_export or is_wide or not has_devices:
         return mlir.lower_fun(functools.partial(_plain, how), multiple_results=False)(ctx, *operands)
     return mlir.lower_fun(jax.extend.core.jaxpr_as_fun(body), multiple_results=True)(ctx, *operands)
 
