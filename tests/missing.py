@@ -9,7 +9,7 @@ import pytest
 
 
 class _Missing:
-    """While tests are collected it can be called, subclassed and used as a decorator. A call in a test skips it."""
+    """A module may call it, subclass it and decorate with it. A test that calls it is skipped."""
 
     def __init__(self, package):
         self._package = package

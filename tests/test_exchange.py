@@ -17,7 +17,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import kfac_jax_port as kj
-from kfac_jax_port._rows import by_segment, representatives, take_rows, write_rows
+from kfac_jax_port._rows import by_segment, packing, representatives, take_rows, write_rows
 from kfac_jax_port._rows.sweep import Sweep
 from tests.support import make_step, normal
 
@@ -133,7 +133,8 @@ def trained(name, place):
 @pytest.mark.parametrize(
     ("name", "kind"), [("K-FAC", AxisType.Explicit), ("lazy", AxisType.Auto), ("accumulate", AxisType.Auto)]
 )
-def test_skewed_ids_give_the_run_of_one_device(name, kind):
+def test_skewed_ids_give_the_run_of_one_device(name, kind, monkeypatch):
+    monkeypatch.setattr(packing, "_SMALL", 100)  # so that the middle table is split too
     expected = trained(name, lambda x, is_split: x)
     with jax.set_mesh(square_mesh(kind)):
         found = trained(name, lambda x, is_split: jax.device_put(x, P("a") if is_split else P()))

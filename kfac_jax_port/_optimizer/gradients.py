@@ -44,7 +44,10 @@ def gradients_and_norms(stacking: Stacking, grads: Leaves, looked_up: Leaves) ->
 
 def _specs(shapes: tuple[Leaves, list[Pack], Norms], mesh: Any) -> Any:
     by_table, packs, _ = placement.shares_of(shapes, mesh)
-    packs = [x if x.ids else dataclasses.replace(x, rows=[jax.P()] * len(x.rows)) for x in packs]
+    packs = [
+        x if x.ids and not x.is_everywhere else dataclasses.replace(x, rows=[jax.P()] * len(x.rows))
+        for x in packs
+    ]
     return by_table, packs, jax.P()
 
 

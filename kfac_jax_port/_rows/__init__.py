@@ -11,7 +11,8 @@ from kfac_jax_port._rows.access import (
     write_rows,
 )
 from kfac_jax_port._rows.merging import first_occurrence, scramble
-from kfac_jax_port._rows.packing import Merged, Pack, merged, pack_dense, pack_sparse
+from kfac_jax_port._rows.pack import Merged, Pack
+from kfac_jax_port._rows.packing import merged, pack_dense, pack_sparse
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
     as_merged,

@@ -12,7 +12,14 @@ from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
 from kfac_jax_port._rows.packing import merged
-from kfac_jax_port._rows.row_sparse import RowSparse, as_merged, is_row_sparse, unchecked, with_rows
+from kfac_jax_port._rows.row_sparse import (
+    RowSparse,
+    as_merged,
+    is_row_sparse,
+    padded_for,
+    unchecked,
+    with_rows,
+)
 from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
 from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 
@@ -113,9 +120,7 @@ def _merged(gradient: RowSparse, spread: placement.Spread) -> RowSparse:
     """Padded as K-FAC would pad it, so that merging it again moves no row."""
 
     def merge(value: RowSparse) -> RowSparse:
-        ids, rows = merged(
-            unchecked(spread.pad(value.ids, value.num_rows), spread.pad(value.rows), value.num_rows)
-        )
+        ids, rows = merged(padded_for(spread, value))
         return RowSparse(ids, rows.astype(value.dtype), value.num_rows)
 
     return placement.auto_sharded(merge, gradient, specs=placement.shares_of)

@@ -13,7 +13,7 @@ import jax.extend.core
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
@@ -65,12 +65,20 @@ def _partition(how: str, mesh: Any, operands: Any, _: Any) -> tuple[Any, ...]:
     copying = tuple(axis for axis in sharing if axis not in owning and mesh.shape[axis] > 1)
     specs = (owning or None, *columns), (sharing or None,), (sharing or None, *columns)
     table, ids, rows = (NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs)
-    if how == "take":
-        return mesh, with_default_promotion(functools.partial(exchange.take, axes=owning)), rows, (table, ids)
-    return mesh, functools.partial(_write, how, owning, copying), table, (table, ids, rows)
+
+    @with_default_promotion
+    def on_one_device(*shares: jax.Array) -> jax.Array:
+        # The caller's mesh may still be set, and an explicit one would give these arrays shardings.
+        with jax.sharding.use_abstract_mesh(
+            mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+        ):
+            if how == "take":
+                return exchange.take(shares[0], shares[1], owning)
+            return _write(how, owning, copying, *shares)
+
+    return mesh, on_one_device, rows if how == "take" else table, (table, ids, rows)[: len(operands)]
 
 
-@with_default_promotion
 def _write(
     how: str, owning: tuple[Hashable, ...], copying: tuple[Hashable, ...], shard: Any, ids: Any, rows: Any
 ) -> jax.Array:

@@ -166,6 +166,11 @@ def unchecked(ids: jax.Array, rows: jax.Array, num_rows: int) -> RowSparse:
     return RowSparse.tree_unflatten(num_rows, (rows, _wrapped(ids)))
 
 
+def padded_for(spread: placement.Spread, value: RowSparse) -> RowSparse:
+    """With ignored entries, so that all devices have as many."""
+    return unchecked(spread.pad(value.ids, value.num_rows), spread.pad(value.rows), value.num_rows)
+
+
 def _joined(*values: RowSparse) -> RowSparse:
     spread, length, dtype = (
         placement.Spread.of(values),
