@@ -52,6 +52,13 @@ def x64():
         yield
 
 
+@pytest.fixture
+def on_cpu():
+    """For a bound on what a CPU compiles, or for equal bits: a GPU adds up repeated ids in no fixed order."""
+    with jax.default_device(None if jax.default_backend() == "cpu" else "cpu"):
+        yield
+
+
 @pytest.fixture(scope="module")
 def precision(request):
     """A CPU ignores the precision, so this rounds the operands of each product that asks for no more.

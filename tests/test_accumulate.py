@@ -166,6 +166,7 @@ def test_many_bfloat16_gradients_add_up_in_float32():
     assert results.dtype == w.dtype and results[-1] == 1
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_temporaries_follow_neither_the_vocabulary_nor_every_microbatchs_activations():
     def loss(p, ids):
         hidden = jnp.tanh(p["table"][ids] @ p["up"])

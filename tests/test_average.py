@@ -166,6 +166,7 @@ def test_leaves_of_every_kind_under_strict_promotion():
     ],
     ids=["after kfac", "in lazy with kfac", "after lazy", "in lazy"],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_row_sparse_training_gives_the_average_and_copies_no_table(make):
     tx = make()
     assert_average(*trained(tx))
@@ -176,6 +177,7 @@ def test_row_sparse_training_gives_the_average_and_copies_no_table(make):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_reading_a_bfloat16_table_adds_no_copy_of_it():
     def temporaries(tx):
         table, update = jax.ShapeDtypeStruct((10**6, 2), "bfloat16"), some_rows(1, 10**6)[0]
@@ -186,6 +188,7 @@ def test_reading_a_bfloat16_table_adds_no_copy_of_it():
     assert temporaries(AVERAGE) < temporaries(optax.identity()) + 500_000  # JAX 0.10 makes one anyway
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_step_has_no_loop_and_one_kernel_for_each_dense_parameter():
     def launches(count):
         params = [jnp.zeros((9, 2 + i)) for i in range(count)]

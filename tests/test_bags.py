@@ -213,6 +213,7 @@ def test_a_bag_by_hand_takes_the_same_steps_and_padding_never_moves(x64):
 @pytest.mark.parametrize(
     "options", [{}, {"combiner": "max"}, {"max_norm": 1.0}, {"offsets": np.arange(256) * 200}]
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_the_forward_pass_makes_no_array_of_all_rows(options):
     ids = jnp.zeros((256 * 200,) if "offsets" in options else (256, 200), "int32")
     compiled = (

@@ -1,5 +1,6 @@
 """Saving and resuming."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ def sharded(devices):
 
 
 @pytest.mark.parametrize("through", [through_orbax, through_flax])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_run_resumes_bit_for_bit(through, tmp_path):
     halfway = advance(fresh(parameters()), BATCHES[:13])
     restored = through(halfway, fresh(parameters()), tmp_path)
@@ -92,9 +94,13 @@ checkpoints.train(sys.argv[1])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.usefixtures("on_cpu")
 def test_a_run_killed_in_a_save_resumes_from_the_last_whole_one(tmp_path, capsys):
     command = [sys.executable, "-c", KILLED_IN_A_SAVE, tmp_path / "killed"]
-    assert subprocess.run(command, cwd=Path(__file__).parents[1], timeout=300).returncode == -9
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert (
+        subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, timeout=300).returncode == -9
+    )
     assert any("20" in path.name and "tmp" in path.name for path in (tmp_path / "killed").iterdir())
     resumed = checkpoints.train(tmp_path / "killed")
     assert "resuming after step 10" in capsys.readouterr().out

@@ -57,6 +57,7 @@ def test_where_optax_drops_the_batch_the_error_gives_the_way_round():
 
 
 @pytest.mark.parametrize("bad", [0, 1])
+@pytest.mark.usefixtures("on_cpu")
 def test_multi_steps_with_skip_not_finite_leaves_a_bad_microbatch_out(bad):
     def scaled(params, batch):
         return loss_fn(params, batch) * batch["gain"]

@@ -213,6 +213,7 @@ def test_chunks_of_patches_leave_out_the_padding_in_any_layout_and_in_a_scan(lay
     np.testing.assert_allclose(dense_fisher(loss_fn, w, x, estimator="exact"), whole, atol=1e-12)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_long_window_takes_memory_like_adam():
     module, x = nn.Conv(16, (251,)), jax.ShapeDtypeStruct((8, 8000, 4), "float32")
     params = jax.eval_shape(module.init, jax.random.key(0), x)
@@ -233,6 +234,7 @@ def test_a_long_window_takes_memory_like_adam():
     assert temporaries(kj.kfac(0.03, loss_fn, x)) < min(10 * temporaries(optax.adam(0.1)), patches / 3)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_refresh_holds_a_large_softmax_only_twice():
     params, x = {"hidden": jnp.ones((8, 8)), "decoder": jnp.ones((8, 2048))}, jnp.ones((2048, 8))
 

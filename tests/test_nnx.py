@@ -133,6 +133,7 @@ def test_the_options_and_the_aux_arrive_and_a_step_compiles_once():
     assert kj.diagnostics(optimizer, every_step=True)["step_size"]["items/embedding"] > 0
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_row_sparse_step_makes_no_temporary_as_long_as_the_table():
     def build():
         model = Ranker(1_000_000)
@@ -144,6 +145,7 @@ def test_a_row_sparse_step_makes_no_temporary_as_long_as_the_table():
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_run_resumes_from_orbax_bit_for_bit(tmp_path):
     def build(seed):
         model = Ranker(seed=seed)

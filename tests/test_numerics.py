@@ -241,6 +241,7 @@ def test_integer_and_empty_leaves_are_left_alone():
     chex.assert_trees_all_equal(updates["order"], jnp.zeros(40, int))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_ids_of_a_narrow_type_in_a_vocabulary_past_their_range(x64):
     def loss_fn(table, ids):
         return kj.losses.l2_loss(jnp.take(table, ids[:, 0], axis=0) + kj.embedding_bag(table, ids)).mean()

@@ -100,6 +100,7 @@ def test_each_way_to_read_rows(name):
     chex.assert_trees_all_close(kj.offload(READS[name])(table.copy(), ids), expected, atol=1e-6)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_compiled_step_holds_nothing_that_grows_with_the_table():
     (batch,), sizes = recommender_batches(1), []
     tx = optax.chain(kj.kfac(0.03, recommender_loss, batch, weight_decay=0.1), kj.track_average())

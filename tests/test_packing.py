@@ -131,10 +131,9 @@ def test_tables_of_several_widths_share_one_search_and_step_as_with_dense_gradie
     assert [*outer_operations(traced.jaxpr)].count("first_occurrence") == 1
 
 
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_pack_of_sharded_tables_steps_as_on_one_device_and_moves_no_table(kind):
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,), devices=jax.devices()[:4])
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,), devices=jax.devices("cpu"))
     _, start, batches = clicks([8, 400_000, 200_000, 40])
 
     def loss_fn(params, batch):

@@ -451,6 +451,7 @@ def test_the_wait_counts_compiling_once_and_every_tuning_run(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["adam", "kfac"])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_task_may_spare_its_layers_the_weight_decay(task, name):
     runner = Runner(dataclasses.replace(task, decays=True, spares_layers=True), name)
     plain, decayed = (runner(0.1, 1, weight_decay=x).params["params"] for x in (0.0, 2.0))

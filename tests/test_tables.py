@@ -156,6 +156,7 @@ class Tower(nn.Module):
         (lambda *_: kj.lazy(optax.adamw(0.1)), "float32"),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_a_step_makes_no_temporary_as_long_as_a_table(make, dtype):
     model, batch = Tower(dtype), recommender_batches(1)[0]
 

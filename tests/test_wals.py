@@ -200,6 +200,7 @@ def test_a_transposed_input_gives_the_transposed_result():
     assert_close(mirror.rows, factors.cols)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_fit_is_the_steps_in_turn_and_reports_each_sweep():
     case, reports = Case(4), []
     expected = wals.init(jax.random.key(5), case.matrix.shape, RANK)

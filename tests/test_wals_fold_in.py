@@ -79,6 +79,7 @@ def test_an_unsorted_history_with_repeats_gives_one_factor_with_and_without_jit(
         np.testing.assert_allclose(rows, oracle(factors, items), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_histories_of_any_length_compile_nothing_after_the_first():
     factors, project = model(), jax.jit(wals.project_rows)
 
@@ -145,8 +146,9 @@ def test_a_singular_system_still_fits_its_entries_and_a_nan_shows():
     assert np.isnan(wals.project_rows(spoiled, wals.problem(history([4])))).all()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_result_has_the_dtype_and_the_device_of_the_table():
-    problem, device = wals.problem(history([1, 2])), jax.devices()[-1]
+    problem, device = wals.problem(history([1, 2])), jax.devices("cpu")[-1]
     factors = jax.device_put(model(), device)
     with jax.transfer_guard("disallow"):
         assert wals.project_rows(factors, problem).devices() == {device}
@@ -167,7 +169,7 @@ def test_a_small_problem_is_a_copy_that_outlives_a_trace_a_mesh_and_pickling():
     assert_close(wals.project_rows(factors, problem), expected)
     with jax.checking_leaks():
         assert_close(jax.jit(lambda x: wals.project_rows(x, problem))(factors), expected)
-    with jax.set_mesh(jax.make_mesh((2,), ("devices",))):
+    with jax.set_mesh(jax.make_mesh((2,), ("devices",), devices=jax.devices("cpu")[:2])):
         jax.tree.leaves(problem)
     elsewhere = jax.device_put(factors, jax.devices()[-1])
     for same in problem, pickle.loads(pickle.dumps(problem)), jax.device_put(problem):

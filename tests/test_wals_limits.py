@@ -1,6 +1,7 @@
 """Sizes past the limits of `wals` and `sparse` are refused with a remedy, before memory is taken."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -69,8 +70,9 @@ print(json.dumps(results))
 @pytest.fixture(scope="module")
 def outcomes():
     command = [sys.executable, "-c", SCRIPT, json.dumps(list(CALLS))]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}  # a GPU's driver maps more than the cap allows
     result = subprocess.run(
-        command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
+        command, env=environment, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[1]
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)

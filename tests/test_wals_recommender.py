@@ -145,6 +145,7 @@ def test_a_twin_is_a_neighbour_but_neither_the_row_itself_nor_a_zero(dtype):
         assert (ids == -1).all() and np.isnan(scores).all()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_neighbours_of_many_rows_need_the_memory_of_a_few():
     arguments = jax.ShapeDtypeStruct((20_000, 4), "float32"), jax.ShapeDtypeStruct((20_000,), "int32")
     memory = jax.jit(wals.similar).lower(*arguments).compile().memory_analysis()

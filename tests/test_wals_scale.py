@@ -21,7 +21,7 @@ MATRIX = scipy.sparse.random_array(
 
 
 def by_rows(axis_type):
-    mesh = jax.make_mesh((4,), ("devices",), (axis_type,))
+    mesh = jax.make_mesh((4,), ("devices",), (axis_type,), devices=jax.devices("cpu"))
     return NamedSharding(mesh, PartitionSpec("devices"))
 
 
@@ -129,6 +129,7 @@ def test_the_stored_checkpoint_of_version_1_opens():
 
 
 @pytest.mark.parametrize("cg_steps", [None, 2])
+@pytest.mark.usefixtures("on_cpu")
 def test_working_memory_is_a_chunks_even_for_very_long_rows(cg_steps):
     matrix = scipy.sparse.random_array((40, 20_000), density=0.5, dtype=np.float32, random_state=0)
     step = jax.jit(lambda *args: wals.update_rows(*args, cg_steps=cg_steps))

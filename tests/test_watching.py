@@ -37,6 +37,7 @@ def test_the_global_norm_of_dense_trees_is_optaxs_and_half_precision_rows_add_up
     assert kj.global_norm(kj.RowSparse(jnp.zeros(4096, int), jnp.ones((4096, 1), "bfloat16"), 9)) == 4096
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_global_norm_makes_nothing_as_long_as_the_table():
     gradient = kj.RowSparse(jnp.arange(8), jnp.ones((8, 4)), 10**8)
     assert jax.jit(kj.global_norm).lower(gradient).compile().memory_analysis().temp_size_in_bytes < 10_000

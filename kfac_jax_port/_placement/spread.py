@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kfac_jax_port._placement.shardings import mesh_of
-from kfac_jax_port._trees import PyTree, is_array
+from kfac_jax_port._trees import PyTree, Split, is_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +81,21 @@ class Spread:
         """Runs `fn` on each device's shares. It gives that device's results, and some that all agree on."""
         if not self:
             return fn(*shared_out)
+
+        def on_shares(arrays: Split) -> tuple[PyTree, PyTree]:
+            return fn(
+                *jax.tree.map(
+                    lambda x: x if isinstance(x, jax.Array) else jnp.zeros(x.shape, x.dtype), arrays.join()
+                )
+            )
+
+        # JAX 0.11's compiler crashes on an empty operand, so only its shape goes in.
+        given = jax.tree.map(lambda x: x if x.size else jax.ShapeDtypeStruct(x.shape, x.dtype), shared_out)
         own, same = PartitionSpec(self.axes), PartitionSpec()
-        return jax.shard_map(fn, mesh=self.mesh, in_specs=own, out_specs=(own, same), check_vma=False)(
-            *shared_out
+        mapped = jax.shard_map(
+            on_shares, mesh=self.mesh, in_specs=own, out_specs=(own, same), check_vma=False
         )
+        return mapped(Split.of(given, lambda x: not isinstance(x, jax.ShapeDtypeStruct)))
 
     def total(self, value: Any) -> Any:
         """Inside `map`, the sum over the devices."""
