@@ -15,7 +15,7 @@ from benchmarks.timing import Training, by_turns
 WIDTH, BATCH, STEPS = 64, 4096, 96  # the steps of a turn hold whole periods of K-FAC's refreshes
 
 IDLE, AVERAGED = "K-FAC with weight decay", "K-FAC with the average"
-ON_HOST = "K-FAC, offloaded", "the same, with decay and the average", "lazy(adam), offloaded"
+ON_HOST = "offloaded K-FAC", "offloaded K-FAC with weight decay and the average", "offloaded lazy(adam)"
 
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
