@@ -1,5 +1,6 @@
 import atexit
 import gc
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -9,9 +10,10 @@ from tests.missing import stand_in
 # Before JAX starts: four CPU devices to shard over, and compilation that favours its own speed.
 _flags = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true "
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
 )
+if not importlib.metadata.version("jaxlib").startswith("0.11."):  # whose loops then run many times as slowly
+    _flags += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}"
 os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "false")  # they slow every lowering
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")

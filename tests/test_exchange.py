@@ -161,6 +161,16 @@ def test_other_types_and_an_empty_batch(x64, dtype, count, kind):
         )
 
 
+def test_padding_a_gradient_that_lies_on_no_mesh_decays_no_row_twice():
+    def loss(table, ids):
+        return kj.losses.l2_loss(table[ids]).mean()
+
+    table, ids = jax.device_put(np.ones((40, 2)), NamedSharding(square_mesh(), P("a"))), np.int32([7, 8, 9])
+    tx = kj.kfac(0.1, loss, ids, weight_decay=1.0, blocks="none")
+    update, _ = tx.update(kj.RowSparse(ids, np.zeros((3, 2)), 40), tx.init(table), table, batch=ids)
+    np.testing.assert_allclose((table + update)[:3], 0.9, 1e-6)
+
+
 def test_a_lap_of_the_sweep_passes_each_row_once_and_all_shards_at_a_time():
     length, seen = 300_007, []
     sweep = Sweep.start(jnp.zeros((length, 1)), jnp.float32)

@@ -43,6 +43,7 @@ def gradients_and_norms(stacking: Stacking, grads: Leaves, looked_up: Leaves) ->
 
 
 def _specs(shapes: tuple[Leaves, list[Pack], Norms], mesh: Any) -> Any:
+    """On an explicit mesh. The packs of dense gradients, and of small tables, are not split."""
     by_table, packs, _ = placement.shares_of(shapes, mesh)
     packs = [
         x if x.ids and not x.is_everywhere else dataclasses.replace(x, rows=[jax.P()] * len(x.rows))

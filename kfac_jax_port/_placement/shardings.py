@@ -18,7 +18,7 @@ def spec_of(array: Any) -> PartitionSpec:
 
 
 def check_on_device(name: str, array: Any) -> None:
-    if jax.typeof(array).memory_space == jax.memory.Space.Host:
+    if is_array(array) and jax.typeof(array).memory_space == jax.memory.Space.Host:
         raise ValueError(
             f"{name} is in `pinned_host` memory, where XLA would copy all of it on every step. Keep it as a "
             "NumPy array, and use `kfac_jax_port.offload` in place of `jax.jit`."

@@ -23,9 +23,8 @@ def _dealt(numbers: Any, length: int, hands: int) -> Any:
     if hands in (1, length):
         return numbers
     xp, each = jnp if isinstance(numbers, jax.Array) else np, length // hands
-    return xp.where(
-        (numbers >= 0) & (numbers < hands * each), numbers % hands * each + numbers // hands, numbers
-    )
+    is_dealt = (numbers >= 0) & (numbers < hands * each)
+    return xp.where(is_dealt, numbers % hands * each + numbers // hands, numbers)
 
 
 def turns(ids: Any, length: int) -> Any:
@@ -54,11 +53,10 @@ class Sweep(NamedTuple):
         """`ids` joined with as many rows from the cursor on, -1 if among `ids`; and the next cursor."""
         length, spread = len(self.applied), placement.Spread.of(ids, self)
         offsets, left = jnp.arange(len(ids), dtype=jnp.int32), length - self.cursor
-        swept = spread.place(
-            jnp.where(offsets < left, _dealt(self.cursor + offsets, length, _stripes(length)), -1)
-        )
+        swept = _dealt(self.cursor + offsets, length, _stripes(length))
+        swept = spread.place(jnp.where(offsets < left, swept, -1))
         swept = write_rows(swept, turns(ids, length) - self.cursor, jnp.full_like(ids, -1), add=False)
-        return spread.join([ids, swept]), self.cursor + jnp.minimum(len(ids), left)
+        return spread.join([ids, swept], -1), self.cursor + jnp.minimum(len(ids), left)
 
     def due(self, ids: jax.Array) -> jax.Array:
         """What `applied` is for rows that lack no decay."""

@@ -140,13 +140,9 @@ def _step(
         return factors.right(tiles, pick(inverses, owners[span] + stacks[0].offset - stack.offset))
 
     # A GPU's compiler would repeat the read in kernels that may follow the write, and so copy each table's.
-    half, stored = (
-        pack.map_tiles(times_inverse),
-        jax.lax.optimization_barrier(tiling.tiled(tiling.join(stored))),
-    )
-    scales, stored, numbers = _row_scales(
-        stacks, pack, owners, half.squares, tiling.tiled(lookups), stored, context
-    )
+    stored = jax.lax.optimization_barrier(tiling.tiled(tiling.join(stored)))
+    half, lookups = pack.map_tiles(times_inverse), tiling.tiled(lookups)
+    scales, stored, numbers = _row_scales(stacks, pack, owners, half.squares, lookups, stored, context)
     by_row = tiling.split(once(scales.astype(stored.dtype)).ravel())
     return (half.tables(), by_row, tiling.split(jax.lax.collapse(stored, 0, 2))), numbers
 
