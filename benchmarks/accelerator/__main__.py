@@ -43,13 +43,14 @@ def main(arguments: list[str] | None = None) -> None:
     if jax.default_backend() == "cpu" and not small:
         sys.exit("JAX finds no accelerator. Install its build for your card, or pass --small to use the CPU.")
 
-    table, faults = _values()
-    print(table, end="\n\n", flush=True)
     with ThreadPoolExecutor() as pool:  # all is compiled before anything is timed
         prepared = [(x, {n: training.Run(x, n, pool) for n in training.OPTIMIZERS}) for x in problems(small)]
+        table, faults = _values()
+        print(table, end="\n\n", flush=True)
     times, losses = [], []
     while prepared:  # one at a time in the card's memory
         problem, runs = prepared.pop(0)
+        print(f"At {time.perf_counter() - start:.0f} s, training {problem.name}", file=sys.stderr, flush=True)
         training.train(problem, runs)
         faults += _faults(problem, runs["K-FAC"])
         ours, adam = runs["K-FAC"].milliseconds, min(runs[x].milliseconds for x in ("Adam", "lazy Adam"))

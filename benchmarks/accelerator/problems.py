@@ -1,6 +1,6 @@
 """A click model and a transformer, on made-up data whose least possible loss is known."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,23 @@ from benchmarks.models import Clicks, Transformer
 class Problem(NamedTuple):
     name: str
     loss_fn: Callable[[Any, Any], jax.Array]
-    init: Callable[[], Any]
+    shapes: Any  # of the parameters
     batches: list[Any]  # no example comes twice, so the loss before a step is a fair score
     guess: float  # the loss of the best constant prediction
     least: float
+
+    def params(self) -> Any:
+        """As Flax draws them, but by NumPy: for a GPU, a transformer's `init` takes minutes to compile."""
+        rng = np.random.default_rng(0)
+
+        def drawn(path: Any, like: Any) -> np.ndarray:
+            layer, kind = (x.key for x in path[-2:])
+            if kind in ("bias", "scale"):
+                return np.full(like.shape, kind == "scale", np.float32)
+            inputs = np.prod(like.shape[:-1]) if layer == "out" else like.shape[kind == "embedding"]
+            return rng.standard_normal(like.shape, np.float32) * float(inputs) ** -0.5
+
+        return jax.tree.map_with_path(drawn, self.shapes)
 
 
 def _entropy(chances: Any) -> float:
@@ -43,7 +56,7 @@ def clicks(tables: int, longest: int, width: int, layers: Sequence[int], size: i
     return Problem(
         f"clicks: {tables} tables, {sum(lengths):,} × {width}; batch {size:,}",
         loss_fn,
-        lambda: model.init(jax.random.key(0), jax.tree.map(lambda x: x[..., :1], batches[0])),
+        jax.eval_shape(model.init, jax.random.key(0), batches[0]),
         batches,
         _entropy(chances.mean()),
         _entropy(chances),
@@ -67,18 +80,17 @@ def language(depth: int, width: int, vocabulary: int, shape: tuple[int, int], st
     return Problem(
         f"transformer: {depth} × {width}, {vocabulary:,} tokens; batch {size} × {length:,}",
         loss_fn,
-        lambda: model.init(jax.random.key(0), batches[0][:1, :1]),
+        jax.eval_shape(model.init, jax.random.key(0), batches[0]),
         batches,
         float(np.log(vocabulary)),
         float(np.log(4)),
     )
 
 
-def problems(small: bool) -> list[Problem]:
+def problems(small: bool) -> Iterator[Problem]:
     if small:
-        return [clicks(4, 1000, 8, (32,), 1024, 128), language(1, 32, 64, (8, 16), 128)]
-    return [
-        *(clicks(26, 4_000_000, 32, (1024, 512, 256), size, 192) for size in (8192, 65_536)),
-        language(6, 384, 8192, (64, 256), 192),
-        language(12, 768, 32_768, (16, 1024), 192),
-    ]
+        yield from (clicks(4, 1000, 8, (32,), 1024, 128), language(1, 32, 64, (8, 16), 128))
+        return
+    yield language(12, 768, 32_768, (16, 1024), 192)  # the slowest to compile starts first
+    yield language(6, 384, 8192, (64, 256), 192)
+    yield from (clicks(26, 4_000_000, 32, (1024, 512, 256), size, 192) for size in (65_536, 8192))

@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -35,17 +34,18 @@ class Run:
             updates, state = tx.update(grads, state, params, batch=batch)
             return optax.apply_updates(params, updates), state, loss
 
-        self._init, shapes = tx.init, jax.eval_shape(problem.init)
+        init = jax.jit(tx.init).lower(problem.shapes)
         lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
-            shapes, jax.eval_shape(tx.init, shapes), problem.batches[0]
+            problem.shapes, init.out_info, problem.batches[0]
         )
-        self.compiled = pool.submit(lowered.compile)
+        self._compiled = pool.submit(lowered.compile), pool.submit(init.compile)
         self.seconds: list[float] = []  # of a step, in each turn
         self.losses: list[float] = []  # likewise
 
     def start(self, params: Any) -> None:
-        self._step, self.params = self.compiled.result(), jax.tree.map(jnp.copy, params)
-        self.state = jax.block_until_ready(jax.jit(self._init)(self.params))
+        self._step, init = (compiled.result() for compiled in self._compiled)
+        self.params = jax.device_put(jax.tree.map(np.copy, params))  # a CPU would share NumPy's memory
+        self.state = jax.block_until_ready(init(self.params))
 
     def turn(self, batches: list[Any]) -> None:
         start, losses = time.perf_counter(), []
@@ -63,7 +63,7 @@ class Run:
 
 
 def train(problem: Problem, runs: dict[str, Run]) -> None:
-    params, batches = jax.jit(problem.init)(), jax.block_until_ready(jax.device_put(problem.batches))
+    params, batches = problem.params(), jax.block_until_ready(jax.device_put(problem.batches))
     for run in runs.values():
         run.start(params)
     for start in range(0, len(batches), TURN):
