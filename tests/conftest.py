@@ -10,7 +10,8 @@ from tests.missing import stand_in
 # Before JAX starts: four CPU devices to shard over, and compilation that favours its own speed.
 _flags = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 )
 if not importlib.metadata.version("jaxlib").startswith("0.11."):  # whose loops then run many times as slowly
     _flags += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
@@ -55,9 +56,10 @@ def x64():
 
 
 @pytest.fixture
-def on_cpu():
+def on_cpu(monkeypatch):
     """For a bound on what a CPU compiles, or for equal bits: a GPU adds up repeated ids in no fixed order."""
     with jax.default_device(None if jax.default_backend() == "cpu" else "cpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda: "cpu")  # WALS sizes its chunks by it
         yield
 
 

@@ -91,7 +91,8 @@ NORM, COUNT, MIXES, COPY = "idle rows add too", "how many rows", "mixes the rows
 CHANGED = {
     "schedule-free SGD": (contrib.schedule_free(optax.sgd(0.1), 0.1), COPY),
     "schedule-free AdamW": (contrib.schedule_free_adamw(0.1, warmup_steps=100), COPY),
-    "Prodigy": (contrib.prodigy(), COPY),
+    # It has both faults, and optax 0.2.9 changed which is met first.
+    "Prodigy": (contrib.prodigy(), "estim_lr sums over all rows" if optax.__version__ == "0.2.8" else COPY),
     "LAMB": (optax.lamb(0.1), NORM),
     "LARS": (optax.lars(0.1), NORM),
     "Fromage": (optax.fromage(0.1), NORM),

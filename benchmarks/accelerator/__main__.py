@@ -1,7 +1,7 @@
 """Checks the accelerator that JAX finds, at its default precision. It needs JAX and Flax, and no network.
 
 The values of all code that depends on the platform are compared with the CPU's. Click models and
-transformers are then trained with K-FAC, Adam and Muon by turns, on made-up data, and their steps are timed.
+a transformer are then trained with K-FAC, Adam and Muon by turns, on made-up data, and their steps are timed.
 """
 
 import argparse
@@ -43,15 +43,21 @@ def main(arguments: list[str] | None = None) -> None:
     if jax.default_backend() == "cpu" and not small:
         sys.exit("JAX finds no accelerator. Install its build for your card, or pass --small to use the CPU.")
 
+    def progress(news: str) -> None:  # so that a run which is cut short keeps its figures
+        print(f"At {time.perf_counter() - start:.0f} s: {news}", file=sys.stderr, flush=True)
+
     with ThreadPoolExecutor() as pool:  # all is compiled before anything is timed
         prepared = [(x, {n: training.Run(x, n, pool) for n in training.OPTIMIZERS}) for x in problems(small)]
+        progress("checking the values, while the steps compile")
         table, faults = _values()
         print(table, end="\n\n", flush=True)
+        progress("waiting for the compiler")
     times, losses = [], []
     while prepared:  # one at a time in the card's memory
-        problem, runs = prepared.pop(0)
-        print(f"At {time.perf_counter() - start:.0f} s, training {problem.name}", file=sys.stderr, flush=True)
+        problem, runs = prepared.pop()
+        progress(f"training {problem.name}")
         training.train(problem, runs)
+        progress(", ".join(f"{name} {run.milliseconds:.2f} ms" for name, run in runs.items()))
         faults += _faults(problem, runs["K-FAC"])
         ours, adam = runs["K-FAC"].milliseconds, min(runs[x].milliseconds for x in ("Adam", "lazy Adam"))
         ratios = ours / adam, ours / runs["Muon"].milliseconds

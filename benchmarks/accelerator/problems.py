@@ -92,5 +92,4 @@ def problems(small: bool) -> Iterator[Problem]:
         yield from (clicks(4, 1000, 8, (32,), 1024, 128), language(1, 32, 64, (8, 16), 128))
         return
     yield language(12, 768, 32_768, (16, 1024), 192)  # the slowest to compile starts first
-    yield language(6, 384, 8192, (64, 256), 192)
     yield from (clicks(26, 4_000_000, 32, (1024, 512, 256), size, 192) for size in (65_536, 8192))
