@@ -71,6 +71,10 @@ def grow(factors: Factors, shape: tuple[int, int], *, key: jax.Array | None = No
 def _extended(height: int, table: jax.Array, fresh: Any) -> jax.Array:
     def extend(table: jax.Array, fresh: Any) -> jax.Array:
         padded = jnp.pad(table, ((0, height - len(table)), (0, 0)))
-        return padded if fresh is None else jnp.where(jnp.arange(height)[:, None] < len(table), padded, fresh)
+        if fresh is None:
+            return padded
+        bits = f"uint{8 * table.dtype.itemsize}"  # choosing between floats may flush a subnormal to zero
+        is_old = jnp.arange(height)[:, None] < len(table)
+        return jnp.where(is_old, padded.view(bits), fresh.view(bits)).view(table.dtype)
 
     return placement.auto_sharded(extend, table, fresh, specs=placement.spec_of(table))
