@@ -395,3 +395,25 @@ def test_a_loss_written_by_hand_is_not_taken_for_a_penalty_on_a_bags_rows(own_lo
 
     by_hand = update(lambda table, ids, weights: POOLS["einsum"](table[ids], weights))
     np.testing.assert_allclose(by_hand, update(kj.embedding_bag), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("each", [kj.losses.l2_loss, jnp.square], ids=["marked", "by hand"])
+def test_a_loss_and_its_penalties_may_be_summed_as_a_list(each):
+    params = {"table": normal(0, 7, 2), "head": normal(1, 2, 3)}
+    batch = np.arange(5), normal(2, 5, 3)
+
+    def results(mean, total):
+        def loss_fn(p, b):
+            loss = mean(each(p["table"][b[0]] @ p["head"] - b[1]).sum(1))
+            return total([loss, *(0.1 * (leaf**2).sum() for leaf in p.values())])
+
+        fisher = kj.fisher(loss_fn, params, batch)
+        last = train(kj.kfac(0.03, loss_fn, batch), loss_fn, params, [batch] * 3)[0]
+        return last, fisher.merge(fisher).matvec(params)
+
+    def as_keras_does(losses):
+        count = jnp.prod(jnp.array(losses.shape)).astype(losses.dtype)
+        return jnp.where(count == 0, 0, losses.sum() / jnp.where(count == 0, 1, count))
+
+    listed = results(as_keras_does, lambda terms: jnp.array(terms).sum())
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), listed, results(jnp.mean, sum))

@@ -5,8 +5,8 @@ import math
 import operator
 from typing import NamedTuple
 
-from kfac_jax_port._tracing.primitives import UNCHANGED
-from kfac_jax_port._tracing.program import Program, Value, upstream
+from kfac_jax_port._tracing.primitives import LINEAR, UNCHANGED
+from kfac_jax_port._tracing.program import Program, Step, Value, upstream
 from kfac_jax_port._tracing.rearrange import static_scalar
 
 _SCALAR_ARITHMETIC = ("add", "add_any", "sub", "mul", "div", "neg", "psum", "psum_invariant", *UNCHANGED)
@@ -20,8 +20,22 @@ def model_values(program: Program) -> set[Value]:
         for step in program.body.walk()
         for value in step.outputs
         if value in useful and value.is_data and not step.bodies
-        if value.shape or step.name not in _SCALAR_ARITHMETIC
+        if not _combines_scalars(step)
     )
+
+
+def _combines_scalars(step: Step) -> bool:
+    """Whether it is arithmetic on scalars, or on a list of them, as in `jnp.array([loss, penalty]).sum()`."""
+    pending, seen = [step], set[Value]()
+    while pending:
+        step = pending.pop()
+        arrays = [value for value in step.inputs if value.shape and value.origins and value not in seen]
+        is_linear = step.name in LINEAR or step.label in (*_SCALAR_ARITHMETIC, "_where")
+        if not is_linear or not all(value.producer for value in arrays):
+            return False
+        seen.update(arrays)
+        pending += [value.producer for value in arrays if value.producer]
+    return True
 
 
 def loss_terms(program: Program) -> list[set[Value]]:
@@ -33,7 +47,7 @@ def loss_terms(program: Program) -> list[set[Value]]:
         seen.add(value)
         step = value.producer
         learned = [x for x in step.inputs if "params" in x.origins] if step else []
-        is_linear = step and step.name in (*_SCALAR_ARITHMETIC, "reduce_sum")
+        is_linear = step and (step.name in (*_SCALAR_ARITHMETIC, "reduce_sum") or _combines_scalars(step))
         if is_linear and step and (len(learned) == 1 or step.name not in ("mul", "div")):
             pending += learned
         else:
@@ -61,13 +75,15 @@ def reduction(program: Program) -> Reduction:
         if step is None or value in seen or "params" not in value.origins or not value.is_data:
             continue
         seen.add(value)
-        if step.name == "reduce_sum" and _sums_examples(step.inputs[0], batches):  # as in `mean(0).sum()`
+        if step.name not in _SCALAR_ARITHMETIC and _combines_scalars(step):
+            pending += [(source, divisors, multipliers, spans) for source in step.inputs]
+        elif step.name == "reduce_sum" and _sums_examples(step.inputs[0], batches):  # as in `mean(0).sum()`
             pending.append((step.inputs[0], (), (), spans))
         elif step.name == "reduce_sum":
             shape = step.inputs[0].shape[: max(step.params["axes"], default=0) + 1]
             counts = list(itertools.accumulate(shape, operator.mul))
             # Dividing by a constant that is no count of examples, as in `sum() / 2`, makes no mean.
-            divisor = next((d for d in divisors if d.origins or abs(static_scalar(d) or 0) in counts), None)
+            divisor = next((d for d in divisors if _is_count(d, counts)), None)
             inverse = any(
                 math.isclose(abs(m) * n, 1, rel_tol=1e-6) for m in multipliers for n in counts if n > 2
             )
@@ -81,6 +97,12 @@ def reduction(program: Program) -> Reduction:
             multipliers += tuple(static_scalar(x) or 0 for x in step.inputs if step.name == "mul")
             pending += [(source, divisors, multipliers, spans) for source in step.inputs]
     return max(reversed(found), key=lambda candidate: candidate.size)
+
+
+def _is_count(divisor: Value, counts: list[int]) -> bool:
+    """Keras's mean divides by the traced product of a shape."""
+    is_product = any(x.producer and x.producer.name == "reduce_prod" for x in upstream([divisor]))
+    return bool(divisor.origins) or is_product or abs(static_scalar(divisor) or 0) in counts
 
 
 def _is_batch(value: Value) -> bool:
