@@ -1,5 +1,6 @@
 """K-FAC as an optax transformation, with embedding tables as first-class layers."""
 
+import contextlib as _contextlib
 import importlib as _importlib
 import typing as _typing
 
@@ -18,12 +19,13 @@ from kfac_jax_port._rows.layout import RowLayout
 from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._rows.row_sparse import RowSparse
+from kfac_jax_port._serialization import when_imported as _when_imported
 from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 
 if _typing.TYPE_CHECKING:
-    from kfac_jax_port import linen, nnx  # noqa: F401
+    from kfac_jax_port import keras, linen, nnx  # noqa: F401
 
-# `linen` and `nnx` are left out, so that `import *` works without Flax.
+# `keras`, `linen` and `nnx` are left out, so that `import *` works without Keras and Flax.
 __all__ = [
     "Description",
     "Fisher",
@@ -50,6 +52,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("linen", "nnx"):
+    if name in ("keras", "linen", "nnx"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _register_with_keras(_: _typing.Any) -> None:
+    """Keras's `load_model` imports nothing, so it must know our classes already."""
+    with _contextlib.suppress(ImportError):  # another Keras must still import; `kj.keras` then raises this
+        __getattr__("keras")
+
+
+_when_imported("keras", _register_with_keras)

@@ -1,6 +1,6 @@
-"""Teaching `flax.serialization` our types, whether Flax is imported before this package or after it.
+"""Teaching Flax and Keras to store our types, whether they are imported before this package or after it.
 
-Unlike Orbax it does not go by the pytree. Importing Flax here would slow those who never use it.
+Importing them here would slow those who never use them.
 """
 
 import importlib.machinery
@@ -9,33 +9,33 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-_MODULE = "flax.serialization"
 
-
-def with_flax(register: Callable[[ModuleType], None]) -> None:
-    """Calls `register(flax.serialization)` now, or as soon as that has been imported."""
-    if serialization := sys.modules.get(_MODULE):
-        register(serialization)
+def when_imported(name: str, register: Callable[[ModuleType], None]) -> None:
+    """Calls `register` with the module of that name: now, or as soon as it has been imported."""
+    if module := sys.modules.get(name):
+        register(module)
     else:
-        _finder.waiting.append(register)
+        _finder.waiting.setdefault(name, []).append(register)
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)
 
 
 class _Finder:
-    """Finds that one module as Python would, and makes the waiting calls once it has run."""
+    """Finds those modules as Python would, and makes the waiting calls once one has run."""
 
     def __init__(self) -> None:
-        self.waiting: list[Callable[[ModuleType], None]] = []
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec is not None:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self.waiting else None
+        if spec is not None and spec.loader is not None:
             run = spec.loader.exec_module
 
             def run_and_register(module: ModuleType) -> None:
                 run(module)
-                for register in self.waiting if module.__name__ == _MODULE else ():  # loaders may be shared
+                for register in (
+                    self.waiting[name] if module.__name__ == name else ()
+                ):  # loaders may be shared
                     register(module)
 
             spec.loader.exec_module = run_and_register

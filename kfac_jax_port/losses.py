@@ -4,8 +4,6 @@ The mark lets the optimizer use the Fisher matrix of the model's own predictions
 at run time. Reduce the result as usual: by a mean, a sum, a mask or per-example weights.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -29,21 +27,21 @@ _Axis = int | tuple[int, ...] | None
 def l2_loss(predictions: ArrayLike, targets: ArrayLike | None = None) -> jax.Array:
     """`(predictions − targets)² / 2` for each element: a normal distribution of variance 1."""
     loss = optax.losses.l2_loss(predictions, targets)
-    return _elementwise(loss, predictions, 1, "normal")
+    return _marks.elementwise(loss, predictions, 1, "normal")
 
 
 @_with_default_promotion
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> jax.Array:
     """`(predictions − targets)²` for each element: a normal distribution of variance 1/2."""
     loss = optax.losses.squared_error(predictions, targets)
-    return _elementwise(loss, predictions, 2, "normal")
+    return _marks.elementwise(loss, predictions, 2, "normal")
 
 
 @_with_default_promotion
 def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     """The cross-entropy of each element: a Bernoulli distribution."""
     loss = optax.losses.sigmoid_binary_cross_entropy(logits, labels)
-    return _elementwise(loss, logits, 1, "bernoulli")
+    return _marks.elementwise(loss, logits, 1, "bernoulli")
 
 
 @_with_default_promotion
@@ -58,7 +56,7 @@ def softmax_cross_entropy(
     mask = _class_mask(logits, axis, where)
     labels = jnp.asarray(labels) + jnp.zeros_like(logits)
     # The curvature grows with the labels' total, which is zero for a padded row of one-hot labels.
-    return _categorical(loss, logits, axis, mask, labels.sum(axis, where=mask))
+    return _marks.categorical(loss, logits, axis, labels.sum(axis, where=mask), mask)
 
 
 @_with_default_promotion
@@ -70,18 +68,7 @@ def softmax_cross_entropy_with_integer_labels(
     Classes where `where` is false are left out.
     """
     loss = optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels, axis, where)
-    return _categorical(loss, logits, axis, _class_mask(logits, axis, where), jnp.ones_like(loss))
-
-
-def _elementwise(
-    loss: ArrayLike, prediction: ArrayLike, scale: float, distribution: _marks.Distribution
-) -> jax.Array:
-    loss = jnp.asarray(loss)
-    if jnp.iscomplexobj(loss):  # no likelihood
-        return loss
-    if jnp.shape(prediction) != loss.shape:
-        prediction = prediction + jnp.zeros_like(loss)
-    return _marks.mark(loss, jnp.asarray(prediction), jnp.full_like(loss, scale), distribution)
+    return _marks.categorical(loss, logits, axis, jnp.ones_like(loss), _class_mask(logits, axis, where))
 
 
 def _class_mask(logits: ArrayLike, axis: _Axis, where: ArrayLike | None) -> jax.Array | None:
@@ -89,16 +76,3 @@ def _class_mask(logits: ArrayLike, axis: _Axis, where: ArrayLike | None) -> jax.
         return None
     mask = jnp.asarray(where)
     return mask if axis is None or mask.ndim == jnp.ndim(logits) else jnp.expand_dims(mask, axis)
-
-
-def _categorical(
-    loss: jax.Array, logits: ArrayLike, axis: _Axis, mask: jax.Array | None, scale: jax.Array
-) -> jax.Array:
-    logits = jnp.asarray(logits) if mask is None else jnp.where(mask, logits, -jnp.inf)
-    axes = tuple(range(logits.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    classes = math.prod(logits.shape[index] for index in axes)
-    logits = jnp.moveaxis(logits, axes, range(-len(axes), 0))
-    logits = logits.reshape(*logits.shape[: logits.ndim - len(axes)], classes)
-    if logits.shape[:-1] != loss.shape:
-        logits = jnp.broadcast_to(logits, (*loss.shape, classes))
-    return _marks.mark(loss, logits, scale, "categorical")

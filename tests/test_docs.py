@@ -21,7 +21,9 @@ PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]
 MODULES = [
-    importlib.import_module(info.name) for info in pkgutil.walk_packages(kj.__path__, "kfac_jax_port.")
+    importlib.import_module(info.name)
+    for info in pkgutil.walk_packages(kj.__path__, "kfac_jax_port.")
+    if info.name != "kfac_jax_port.keras" or importlib.util.find_spec("keras")
 ]
 
 
@@ -29,7 +31,6 @@ MODULES = [
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # its first import writes a file
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
     missing = []
     for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
@@ -68,3 +69,10 @@ def test_the_laplace_approximation_is_better_calibrated(capsys):
     runpy.run_path(str(ROOT / "examples" / "laplace.py"))
     before, after = re.findall(r"calibration error ([\d.]+), log loss ([\d.]+)", capsys.readouterr().out)
     assert float(after[0]) < 0.6 * float(before[0]) and float(after[1]) < float(before[1])
+
+
+def test_the_keras_model_learns_and_is_calibrated(capsys):
+    pytest.importorskip("keras")
+    runpy.run_path(str(ROOT / "examples" / "keras_ranking.py"))
+    area, ratio = map(float, re.findall(r"(?:AUC|clicks:) ([\d.]+)", capsys.readouterr().out))
+    assert area > 0.73 and 0.95 < ratio < 1.05

@@ -37,6 +37,7 @@ MAY_IMPORT = {
     "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
     "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_optimizer"},
     "linen": {"_bag", "_extra_args"},
+    "keras": {"_checkpoints", "_optimizer", "_rows", "_tracing", "_trees"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }
 
@@ -60,6 +61,7 @@ def forbidden_imports(path, source):
             (top == "kfac_jax_port" and not (rest and rest[0] in MAY_IMPORT[room] | {room}))
             or "_src" in rest
             or (top == "flax" and room not in ("linen", "nnx"))
+            or (top == "keras" and room != "keras")
             or (name.startswith(("jax.extend.core", "jax.interpreters")) and not has_primitives)
         ):
             yield name
@@ -110,7 +112,7 @@ def members(prefix, cls):
 
 
 def surface():
-    for module in (kj, kj.losses, kj.sparse, kj.wals, kj.linen, kj.nnx):
+    for module in (kj, kj.losses, kj.sparse, kj.wals, kj.linen, kj.nnx, kj.keras):
         for name in sorted(module.__all__):
             value, full = getattr(module, name), f"{module.__name__}.{name}".replace("kfac_jax_port", "kj")
             made_by_us = value in (kj.Fisher, kj.Description)  # so their constructors are private
@@ -122,11 +124,13 @@ def surface():
 
 def test_the_public_names_and_signatures_are_those_promised():
     """A line of the list may gain an optional argument. None may go."""
+    pytest.importorskip("keras")
     assert list(surface()) == (Path(__file__).parent / "data" / "public_api.txt").read_text().splitlines()
 
 
-def test_the_package_imports_without_flax():
-    script = "import sys; sys.modules['flax'] = None; from kfac_jax_port import *; print('ok')"
-    script += "; import kfac_jax_port.linen"
+@pytest.mark.parametrize(("extra", "module"), [("flax", "linen"), ("keras", "keras")])
+def test_the_package_imports_without_its_extras(extra, module):
+    script = f"import sys; sys.modules['{extra}'] = None; from kfac_jax_port import *; print('ok')"
+    script += f"; import kfac_jax_port.{module}"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert result.stdout == "ok\n" and "pip install flax" in result.stderr
+    assert result.stdout == "ok\n" and f"pip install {extra}" in result.stderr

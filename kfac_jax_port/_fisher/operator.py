@@ -22,7 +22,7 @@ from kfac_jax_port._fisher.spectrum import Damping, Eigen
 from kfac_jax_port._fisher.stored import NEWER_FIELDS
 from kfac_jax_port._rows import is_row_sparse
 from kfac_jax_port._rules.base import Rule
-from kfac_jax_port._serialization import with_flax
+from kfac_jax_port._serialization import when_imported
 from kfac_jax_port._trees import Leaves, PyTree, Split, by_prefix, is_array, named, replace, shapes_of
 
 _LARGEST_DENSE = 1 << 15  # parameters
@@ -369,4 +369,4 @@ def _register(serialization: ModuleType) -> None:
     )
 
 
-with_flax(_register)
+when_imported("flax.serialization", _register)

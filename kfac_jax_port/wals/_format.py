@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from .._serialization import with_flax
+from .._serialization import when_imported
 from ._objective import Record
 
 _TABLES_ALONE, _WITH_OBJECTIVE = "wals_format_1", "wals_format_2"
@@ -59,4 +59,4 @@ def _register(serialization: ModuleType) -> None:
     )
 
 
-with_flax(_register)
+when_imported("flax.serialization", _register)

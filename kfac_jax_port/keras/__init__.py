@@ -1,0 +1,14 @@
+"""For Keras 3 on JAX: a model whose `fit` runs K-FAC, and the optimizer that its `compile` takes."""
+
+try:
+    import keras  # noqa: F401
+except ModuleNotFoundError as error:  # of Keras, or of TensorFlow, its default backend
+    raise ModuleNotFoundError(
+        f"kfac_jax_port.keras needs Keras 3 on JAX, and importing Keras failed: {error}. Install it with "
+        "`pip install keras`, and set the environment variable KERAS_BACKEND=jax before importing it."
+    ) from error
+
+from kfac_jax_port.keras._model import Model
+from kfac_jax_port.keras._optimizer import Optimizer
+
+__all__ = ["Model", "Optimizer"]

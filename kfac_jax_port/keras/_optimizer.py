@@ -1,0 +1,229 @@
+"""`kfac` behind the interface of a Keras optimizer."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import keras
+import optax
+
+from kfac_jax_port._optimizer.accumulate import accumulate
+from kfac_jax_port._optimizer.diagnostics import diagnostics
+from kfac_jax_port._optimizer.transforms import kfac
+from kfac_jax_port._rows.lazy import lazy
+from kfac_jax_port._rows.norm import global_norm
+from kfac_jax_port._trees import Leaves, PyTree
+from kfac_jax_port.keras._average import Average
+from kfac_jax_port.keras._state import HEADER, State, unique
+
+_NOT_OURS = {"loss_fn", "example_batch", "example_params", "has_aux", "axis_name", "weight_decay"}
+_OURS = inspect.signature(kfac).parameters.keys() - _NOT_OURS
+
+
+def check_backend() -> None:
+    if (backend := keras.config.backend()) != "jax":
+        raise RuntimeError(
+            f"Keras's backend is {backend!r}, but K-FAC reads the model's JAX program. Set the environment "
+            "variable KERAS_BACKEND=jax before Keras is imported."
+        )
+
+
+@keras.saving.register_keras_serializable("kfac_jax_port")
+class Optimizer(keras.optimizers.Optimizer):
+    """K-FAC, for the `compile` of a `kfac_jax_port.keras.Model`.
+
+    Its state is made at the first step, as that depends on how the model uses its weights. `save`,
+    `save_weights` and the checkpoint callbacks store it. Import this package before `load_model`.
+
+    Args:
+        learning_rate: As for `kfac`: a float, or a schedule from `keras.optimizers.schedules`.
+        **options: Those of `kfac` from `momentum` on, but for `has_aux`, `example_params` and `axis_name`;
+            and those of every Keras optimizer, such as `use_ema` and `gradient_accumulation_steps`.
+            Options by parameter go by the paths that `Model.describe` shows.
+            `use_ema` costs a table's rows in the batch alone, unless `ema_overwrite_frequency` is set.
+            Under `mixed_float16`, set `loss_scale_factor` and compile with `auto_scale_loss=False`.
+    """
+
+    def __init__(self, learning_rate: Any, **options: Any) -> None:
+        check_backend()
+        is_schedule = isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule)
+        if callable(learning_rate) and not is_schedule:
+            raise TypeError(
+                f"`learning_rate` is {learning_rate!r}, which Keras cannot schedule or save. Pass a float, "
+                "or a schedule from `keras.optimizers.schedules`."
+            )
+        ours = {name: options.pop(name) for name in _OURS & options.keys()}
+        super().__init__(learning_rate, **options)
+        self._kfac: Any = functools.partial(kfac, **ours)  # in which Keras does not wrap the options' dicts
+        self._state, self._has_model = State(), False
+        self._kfac(learning_rate, lambda *_: 0.0, None)  # refuses a bad option now
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """Keras's own, and then the arrays of K-FAC's state."""
+        return [*super().variables, *self._state.variables]
+
+    def diagnostics(self, *, every_step: bool = True) -> dict[str, Any]:
+        """`kfac_jax_port.diagnostics` of its state. In a callback, reach it as `self.model.optimizer`."""
+        if self._state.structure is None:
+            raise ValueError("The optimizer has taken no step since it was made or loaded. Ask after one.")
+        return diagnostics(self._state.value(), every_step=every_step)
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        """Keras calls it."""
+        if not self._has_model:
+            self.apply()
+        if self.built:
+            return
+        if scales := [x.path for x in variables if getattr(x, "overwrite_with_gradient", False)]:
+            raise ValueError(f"{scales[0]!r} is a float8 scale, which K-FAC does not train. Use bfloat16.")
+        super().build(variables)
+        self._state.names = unique([variable.path for variable in variables])
+        self._average_steps = [
+            self.add_variable(x.shape[:1], dtype="int32", name=f"average_steps_{index}")
+            for index, x in enumerate(variables if self.use_ema else ())
+        ]
+
+    def apply(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused: gradients alone are not enough."""
+        raise TypeError(
+            "K-FAC needs the model and the batch, so pass this optimizer to the `compile` of a "
+            "`kfac_jax_port.keras.Model`, such as `Model(model.inputs, model.outputs)`, and keep its "
+            "`train_step`. No other optimizer may wrap it: under `mixed_float16`, set its "
+            "`loss_scale_factor` and compile with `auto_scale_loss=False`."
+        )
+
+    def _options(self) -> dict[str, Any]:
+        """Those for `kfac`. `exclude_from_weight_decay` becomes a mask, which unlike itself is saved."""
+        options, decays = self._kfac.keywords, list(map(self._use_weight_decay, self._trainable_variables))
+        if all(decays):
+            return options
+        if options.get("mask") is not None:
+            raise ValueError("The optimizer has both a `mask` and `exclude_from_weight_decay`. Use one.")
+        return options | {"mask": dict(zip(self._state.names, decays, strict=True))}
+
+    def _start(self, loss_fn: Callable[..., Any], weights: Leaves, batch: PyTree) -> None:
+        """Makes the transformation and its state. `weights` holds the frozen ones too."""
+        shapes = jax.eval_shape(lambda x: x, weights)
+        options: Any = self._options() | {"weight_decay": self.weight_decay or 0.0, "example_params": shapes}
+
+        def update(*args: Any, rate: jax.Array, **extra_args: Any) -> Any:  # callbacks set the rate
+            return kfac(rate, loss_fn, batch, **options).update(*args, **extra_args)
+
+        tx: Any = optax.GradientTransformationExtraArgs(kfac(0.0, loss_fn, batch, **options).init, update)
+        tx = optax.chain(self._clipping(), tx)
+        tx = accumulate(tx, self.gradient_accumulation_steps) if self.gradient_accumulation_steps else tx
+        self._state.settle(tx.init({name: weights[name] for name in self._state.names}))
+        self._update = tx.update
+
+    def _clipping(self) -> optax.GradientTransformation:
+        def by_own_norm(gradient: Any) -> Any:
+            return gradient * (self.clipnorm / jnp.maximum(global_norm(gradient), self.clipnorm))
+
+        if self.clipnorm:
+            return optax.stateless(lambda grads, _: {name: by_own_norm(x) for name, x in grads.items()})
+        if self.global_clipnorm:
+            return lazy(optax.clip_by_global_norm(self.global_clipnorm))
+        return lazy(optax.clip(self.clipvalue)) if self.clipvalue else optax.identity()
+
+    def _step(self, grads: Leaves, weights: Leaves, batch: PyTree) -> list[Any]:
+        """The next trained weights. It assigns its own variables, so it belongs in a `StatelessScope`."""
+        trained, rate = {name: weights[name] for name in self._state.names}, self.learning_rate
+        if self.loss_scale_factor:
+            grads = {name: gradient / self.loss_scale_factor for name, gradient in grads.items()}
+        updates, state = self._update(
+            grads,
+            self._state.value(),
+            trained,
+            batch=batch,
+            all_params=weights,
+            rate=keras.ops.convert_to_tensor(rate),
+        )
+        self._state.assign(state)
+        moved, results = optax.apply_updates(trained, updates), []
+        for index, (name, variable) in enumerate(zip(trained, self._trainable_variables, strict=True)):
+            weight, change = moved[name], updates[name]
+            if variable.constraint is not None:
+                weight = variable.constraint(weight)
+            if variable.constraint is not None or self.ema_overwrite_frequency:  # which move every row
+                change = weight - trained[name]
+            results.append(self._with_average(index, weight, change) if self.use_ema else weight)
+        self._iterations.assign_add(1)
+        return results
+
+    def _with_average(self, index: int, weight: jax.Array, change: Any) -> jax.Array:
+        values, steps = self._averages[index], self._average_steps[index]
+        average = Average(values.value, steps.value).after(
+            weight, change, self._iterations.value, self.ema_momentum, self.iterations == 0
+        )
+        values.assign(average.values)
+        steps.assign(average.steps)
+        if every := self.ema_overwrite_frequency:
+            return jnp.where((self.iterations + 1) % every == 0, average.values, weight)
+        return weight
+
+    def _catch_up(self) -> None:
+        """Brings the averages of idle rows up to date."""
+        now = self._iterations.value
+        for index, steps in enumerate(self._average_steps if self.built else ()):
+            values, weight = self._averages[index], self._trainable_variables[index]
+            values.assign(Average(values.value, steps.value).now(weight.value, now, self.ema_momentum))
+            steps.assign(jnp.full_like(steps.value, now))
+
+    @property
+    def _model_variables_moving_average(self) -> list[keras.Variable]:
+        """Where Keras reads the averages."""
+        self._catch_up()
+        return self._averages
+
+    @_model_variables_moving_average.setter
+    def _model_variables_moving_average(self, variables: list[keras.Variable]) -> None:
+        self._averages = variables
+
+    def finalize_variable_values(self, var_list: list[keras.Variable]) -> None:
+        """As in Keras."""
+        super().finalize_variable_values(var_list)
+        self._catch_up()  # into new arrays: one that a weight shares could not be donated
+
+    def set_weights(self, weights: list[Any]) -> None:
+        """As in Keras, but the list must be whole."""
+        if len(weights) != len(self.variables):
+            raise ValueError(
+                f"The optimizer has {len(self.variables)} variables, and `weights` has {len(weights)}. Its "
+                "state is made at the first step; to resume before that, use the model's `load_weights`."
+            )
+        for variable, weight in zip(self.variables, weights, strict=True):
+            variable.assign(weight)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras calls it."""
+        self._catch_up()  # on loading, Keras may read the averages before it has the weights
+        super().save_own_variables(store)
+        store[HEADER] = self._state.header()
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls it."""
+        own, keys = super().variables, set(store.keys())
+        if HEADER not in keys or not self._state.fits(store[HEADER], len(keys) - 1 - len(own)):
+            warnings.warn(
+                "The file's optimizer is another, or has other options, so this one starts anew.",
+                stacklevel=2,
+            )
+            return
+        stored = [store[str(index)] for index in range(len(keys) - 1)]
+        for variable, value in zip(own, stored, strict=False):
+            variable.assign(value)
+        self._state.open(store[HEADER], stored[len(own) :])
+
+    def get_config(self) -> dict[str, Any]:
+        """As in Keras."""
+        return super().get_config() | self._options()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
+        """As in Keras."""
+        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
