@@ -46,17 +46,26 @@ def race(task: Task, settings: dict[str, Any], bar: tqdm) -> tuple[str, list[plo
 
     for name in ladders:  # makes the runs; their costs are read once they are timed again
         cost(name)
-    ladder.retime(list(ladders.values()))
+    ladder.retime(list(ladders.values()), longest=2)  # the search rises, so it ends between those
     rows, curves, adam = [], [], ladders["adam"].point(task.steps).seconds
     for name, own in ladders.items():
         needed = cost(name)
         figures = (
             [f"{needed.steps:.0f}", f"{needed.seconds:.2f}", f"{adam / needed.seconds:.1f}"] if needed else []
         )
-        rows.append([LABELS[name], *(figures or ["missed", "", ""]), f"{own.runner.compile_seconds:.1f}"])
         shown = min(own.runs.values(), key=lambda run: (max(run.loss, target), run.steps))
+        ratio = f"{task.calibration(shown.params):.3f}" if task.calibration else ""
+        compiling = f"{own.runner.compile_seconds:.1f}"
+        rows.append([LABELS[name], *(figures or ["missed", "", ""]), compiling, ratio])
         curves.append(plots.Curve(name, shown.curve))
-    header = ["optimizer", "steps", "seconds", "times sooner", "compile seconds, apart"]
+    header = [
+        "optimizer",
+        "steps",
+        "seconds",
+        "times sooner",
+        "seconds to compile",
+        "predicted / true delays",
+    ]
     return f"To reach tuned Adam's validation loss of {target:.4f}:\n\n{report.table(header, rows)}", curves
 
 
@@ -72,11 +81,14 @@ def main() -> None:
     task = tasks.load(MAIN_TASK)
     settings = store.settings(task, _OPTIMIZERS)
     print(f"\n{kj.describe(task.loss, task.initial_params(0), task.batches(1, 0)[0])}\n", flush=True)
-    with tqdm(total=task.steps, leave=False, bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
+    with tqdm(
+        total=task.steps, leave=False, disable=None, bar_format="{l_bar}{bar}| {elapsed}{postfix}"
+    ) as bar:
         table, curves = race(task, settings, bar)
     print(
         f"{table}\n\nAdam and Muon are tuned on both rates, momentum, β₂ and weight decay, and K-FAC on its\n"
-        f"rate and weight decay. Each length is a run with its own schedule.\nRun on {report.machine()}."
+        "rate and weight decay. Each length is a run with its own schedule, and its seconds leave out\n"
+        f"compiling. A calibrated model predicts 1.0 times the true delays.\nRun on {report.machine()}."
     )
     if options.plot or options.out:
         path = (options.out or Path("results")) / "flights.png"

@@ -362,11 +362,13 @@ def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monk
     rates = {"adam": 0.001, "muon": 0.0001, "kfac": 0.004}
     settings = {name: {"rate": rate, "steps": 160} for name, rate in rates.items()}
     with tqdm(total=1) as bar:
-        table, curves = flights.race(dataclasses.replace(task, steps=160), settings, bar)
+        task = dataclasses.replace(task, steps=160, calibration=task.validation_loss)
+        table, curves = flights.race(task, settings, bar)
     steps = {cells[1]: cells[3] for cells in map(str.split, table.splitlines()[-3:])}
     assert (steps["Adam"], steps["Muon"]) == ("160", "missed")
     assert 36 <= int(steps["K-FAC"]) <= 42
     assert curves[2].points[-1].loss <= curves[0].points[-1].loss
+    assert table.split()[-2] == f"{curves[2].points[-1].loss:.3f}"  # of the run that is shown
 
 
 def test_the_plots_draw_the_measured_curves_rates_and_speedups(tmp_path, monkeypatch):

@@ -86,15 +86,15 @@ class Ladder:
         self.point(task.steps)
         return cost_on_the_way(self.runs[task.steps].curve, target)
 
-    def retime(self) -> None:
-        """Times once more each run that is too short to trust."""
-        for steps, seconds in self._seconds.items():
+    def retime(self, longest: int | None) -> None:
+        """Times once more each run that is too short to trust, of all or of so many of the `longest`."""
+        for steps, seconds in sorted(self._seconds.items(), reverse=True)[:longest]:
             if sum(seconds) < _ENOUGH_SECONDS:
                 self._train(steps)
 
 
-def retime(ladders: list[Ladder]) -> None:
+def retime(ladders: list[Ladder], longest: int | None = None) -> None:
     """By turns, so that the machine's noise falls on all alike."""
     for _ in range(_MAX_REPEATS - 1):
         for ladder in ladders:
-            ladder.retime()
+            ladder.retime(longest)

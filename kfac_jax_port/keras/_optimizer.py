@@ -60,7 +60,7 @@ class Optimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate, **options)
         self._kfac: Any = functools.partial(kfac, **ours)  # in which Keras does not wrap the options' dicts
         self._state, self._has_model = State(), False
-        self._kfac(learning_rate, lambda *_: 0.0, None)  # refuses a bad option now
+        kfac(learning_rate, lambda *_: 0.0, None, **ours)  # refuses a bad option now
 
     @property
     def variables(self) -> list[keras.Variable]:
