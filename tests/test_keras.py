@@ -288,6 +288,20 @@ def test_a_saved_model_resumes_the_run(make, tmp_path):
         assert_close(each.get_weights(), model.get_weights(), 1e-6)
 
 
+def test_a_state_tree_or_a_list_of_weights_resumes_the_run():
+    """Keras's Orbax callback goes by the first."""
+    model, by_tree, by_list = (compiled(network(), name="same") for _ in range(3))
+    model.fit(IDS[:32], LABELS[:32], **QUIET)
+    by_tree.set_state_tree(model.get_state_tree("numpy_array"))
+    by_list.set_weights(model.get_weights())
+    by_list.optimizer.build(by_list.trainable_variables)
+    by_list.optimizer.set_weights([x.numpy() for x in model.optimizer.variables])
+    for each in (model, by_tree, by_list):
+        each.fit(IDS[8:], LABELS[8:], **QUIET)
+        assert each.optimizer.diagnostics()["steps"] == each.optimizer.iterations.numpy() == 4
+        assert_close(each.get_weights(), model.get_weights(), 1e-6)
+
+
 def test_backup_and_restore_resumes_an_interrupted_fit(tmp_path):
     def run(*callbacks):
         keras.utils.set_random_seed(0)
@@ -306,7 +320,7 @@ def test_another_optimizers_file_gives_its_weights_and_not_its_rate(tmp_path):
     stock.compile(keras.optimizers.SGD(0.5), "mse")
     stock.train_on_batch(IDS, HOT)
     stock.save_weights(tmp_path / "sgd.weights.h5")
-    with pytest.warns(UserWarning, match="starts anew"):
+    with pytest.warns(UserWarning, match="loaded without it"):
         model.load_weights(tmp_path / "sgd.weights.h5")
     assert_close(weights_of(model), weights_of(stock), 0)
     assert model.optimizer.learning_rate.numpy() == np.float32(0.03)

@@ -15,7 +15,7 @@ from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 from kfac_jax_port._trees import Leaves, is_trainable
 from kfac_jax_port.keras._losses import marked
 from kfac_jax_port.keras._optimizer import Optimizer, check_backend
-from kfac_jax_port.keras._state import unique
+from kfac_jax_port.keras._state import PREFIX, unique
 
 
 class _FirstBatch(Exception):
@@ -66,9 +66,13 @@ class Model(keras.Model):
                     optimizer._has_model = optimizer is value
         super().__setattr__(name, value)
 
+    @property
+    def _has_kfac(self) -> bool:
+        return isinstance(getattr(self, "optimizer", None), Optimizer)
+
     def describe(self, x: Any, y: Any = None, sample_weight: Any = None) -> Description:
         """`kfac_jax_port.describe` of the compiled model, on a batch as `train_on_batch` takes it."""
-        if not isinstance(getattr(self, "optimizer", None), Optimizer):
+        if not self._has_kfac:
             raise ValueError("The model has no K-FAC. Compile it with a `kfac_jax_port.keras.Optimizer`.")
         data = jax.tree.map(jnp.asarray, (x, y, sample_weight))
         self._symbolic_build(data_batch=data)
@@ -79,7 +83,7 @@ class Model(keras.Model):
 
     def make_train_function(self, force: bool = False) -> None:
         """Keras calls it."""
-        if isinstance(self.optimizer, Optimizer):
+        if self._has_kfac:
             self._names()  # refuses other weights before `fit` has emptied the variables
             if self.optimizer._state.structure is None or self.train_function is None:
                 self.train_function = self._first_step
@@ -89,12 +93,23 @@ class Model(keras.Model):
     def load_own_variables(self, store: Any) -> None:
         """Keras calls it."""
         super().load_own_variables(store)
-        if isinstance(getattr(self, "optimizer", None), Optimizer):  # a callback may load in mid-`fit`
+        if self._has_kfac:  # a callback may load in mid-`fit`
             self.train_function = self._first_step
+
+    def set_state_tree(self, state_tree: dict[str, Any]) -> None:
+        """As in Keras, which alone would pass over the variables that K-FAC has not made yet."""
+        others = dict(state_tree.get("optimizer_variables", {}))
+        count = sum(key.startswith(PREFIX) for key in others)
+        if arrays := [others.pop(f"{PREFIX}{index}") for index in range(count * self._has_kfac)]:
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+            self.optimizer._state.open(arrays)
+            self.train_function, state_tree = self._first_step, state_tree | {"optimizer_variables": others}
+        super().set_state_tree(state_tree)
 
     def train_step(self, state: Any, data: Any) -> tuple[Any, Any]:
         """As in Keras: the logs and the next state."""
-        if not isinstance(self.optimizer, Optimizer):
+        if not self._has_kfac:
             return super().train_step(state, data)
         if self.optimizer._state.structure is None:
             raise _FirstBatch(jax.eval_shape(lambda x: x, data))

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 import optax
 
 from kfac_jax_port._optimizer.accumulate import accumulate
@@ -18,10 +19,14 @@ from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._trees import Leaves, PyTree
 from kfac_jax_port.keras._average import Average
-from kfac_jax_port.keras._state import HEADER, State, unique
+from kfac_jax_port.keras._state import State, unique
 
 _NOT_OURS = {"loss_fn", "example_batch", "example_params", "has_aux", "axis_name", "weight_decay"}
 _OURS = inspect.signature(kfac).parameters.keys() - _NOT_OURS
+_MISFIT = (
+    "The stored optimizer state is not K-FAC's for these trainable weights and options, or this optimizer is "
+    "not built. To resume a run, compile the model as it was and call `optimizer.build(trainable_variables)`."
+)
 
 
 def check_backend() -> None:
@@ -190,34 +195,26 @@ class Optimizer(keras.optimizers.Optimizer):
         self._catch_up()  # into new arrays: one that a weight shares could not be donated
 
     def set_weights(self, weights: list[Any]) -> None:
-        """As in Keras, but the list must be whole."""
-        if len(weights) != len(self.variables):
-            raise ValueError(
-                f"The optimizer has {len(self.variables)} variables, and `weights` has {len(weights)}. Its "
-                "state is made at the first step; to resume before that, use the model's `load_weights`."
-            )
-        for variable, weight in zip(self.variables, weights, strict=True):
+        """As in Keras: the values of another such optimizer's `variables`, once that has taken a step."""
+        own = super().variables
+        if not self._state.fits(weights[len(own) :]):
+            raise ValueError(_MISFIT)
+        for variable, weight in zip(own, weights, strict=False):
             variable.assign(weight)
+        self._state.open(weights[len(own) :])
 
     def save_own_variables(self, store: Any) -> None:
         """Keras calls it."""
         self._catch_up()  # on loading, Keras may read the averages before it has the weights
         super().save_own_variables(store)
-        store[HEADER] = self._state.header()
 
     def load_own_variables(self, store: Any) -> None:
-        """Keras calls it."""
-        own, keys = super().variables, set(store.keys())
-        if HEADER not in keys or not self._state.fits(store[HEADER], len(keys) - 1 - len(own)):
-            warnings.warn(
-                "The file's optimizer is another, or has other options, so this one starts anew.",
-                stacklevel=2,
-            )
-            return
-        stored = [store[str(index)] for index in range(len(keys) - 1)]
-        for variable, value in zip(own, stored, strict=False):
-            variable.assign(value)
-        self._state.open(store[HEADER], stored[len(own) :])
+        """Keras calls it. Like Keras's optimizers, this one passes over another's state with a warning."""
+        stored = [store[str(index)] for index in range(len(store.keys()))]
+        if self._state.fits(stored[len(super().variables) :]):
+            self.set_weights(stored)
+        elif stored and np.any(stored[0]):  # the steps that it took
+            warnings.warn(f"{_MISFIT} The model's weights are loaded without it.", stacklevel=2)
 
     def get_config(self) -> dict[str, Any]:
         """As in Keras."""

@@ -1,4 +1,4 @@
-"""K-FAC's state as Keras variables, and in Keras's files."""
+"""K-FAC's state as a list of Keras variables, which describes itself in whatever way Keras stores it."""
 
 import functools
 import json
@@ -12,54 +12,59 @@ import numpy as np
 from kfac_jax_port._checkpoints.migrate import migrate
 from kfac_jax_port._trees import PyTree, parts_and_leaves
 
-HEADER = "kfac"
+PREFIX = "kfac_"  # of the variables' names, before their numbers
 
 
 class State:
-    """Its structure depends on a batch. So it is empty, or as a file had it, until the next step."""
+    """Its structure depends on a batch. So it is empty, or as it was stored, until the next step."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []  # of the trained weights. A file's stay, as Keras numbers layers anew
-        self.variables: list[keras.Variable] = []
-        self.paths: list[Sequence[str]] = []
+        self.names: list[str] = []  # of the trained weights. Stored ones stay, as Keras numbers layers anew
+        self.variables: list[
+            keras.Variable
+        ] = []  # those names and the leaves' paths as JSON, then the leaves
         self.structure: Any = None
 
     def settle(self, like: PyTree) -> None:
-        """Takes on the structure of `like`, and its values unless a file gave some."""
+        """Takes on the structure of `like`, and its values unless it has some."""
         if self.variables:
             stored: dict[str, Any] = {}
-            for (*above, last), variable in zip(self.paths, self.variables, strict=True):
-                functools.reduce(lambda x, key: x.setdefault(key, {}), above, stored)[last] = variable.value
+            header, *leaves = (variable.value for variable in self.variables)
+            for (*above, last), leaf in zip(_read(header)["paths"], leaves, strict=True):
+                functools.reduce(lambda x, key: x.setdefault(key, {}), above, stored)[last] = leaf
             like = migrate(stored, like)
         paths, leaves = zip(*parts_and_leaves(like), strict=True)
-        self.paths, self.structure = list(paths), jax.tree.structure(like)
-        self.variables = [variable_of(leaf, f"kfac_{index}") for index, leaf in enumerate(leaves)]
+        header = np.frombuffer(json.dumps({"names": self.names, "paths": paths}).encode(), np.uint8)
+        self.variables, self.structure = _variables([header, *leaves]), jax.tree.structure(like)
+
+    def fits(self, arrays: Sequence[Any]) -> bool:
+        """Whether they are the variables of a state, and for as many weights as this one."""
+        is_ours = len(arrays) and np.asarray(arrays[0]).dtype == np.uint8
+        return bool(is_ours) and len(_read(arrays[0])["names"]) == len(self.names)
+
+    def open(self, arrays: Sequence[Any]) -> None:
+        self.names, self.structure = _read(arrays[0])["names"], None
+        self.variables = _variables([np.asarray(array) for array in arrays])
 
     def value(self) -> PyTree:
-        return self.structure.unflatten(variable.value for variable in self.variables)
+        return self.structure.unflatten(variable.value for variable in self.variables[1:])
 
     def assign(self, state: PyTree) -> None:
-        for variable, leaf in zip(self.variables, jax.tree.leaves(state), strict=True):
+        for variable, leaf in zip(self.variables[1:], jax.tree.leaves(state), strict=True):
             variable.assign(leaf)
 
-    def header(self) -> np.ndarray:
-        """What a file needs beside the variables' values."""
-        return np.frombuffer(json.dumps({"names": self.names, "paths": self.paths}).encode(), np.uint8)
 
-    def fits(self, header: Any, leaves: int) -> bool:
-        """Whether a file with that header, and so many leaves, is of as many weights and the same options."""
-        found = json.loads(np.asarray(header).tobytes())
-        return (len(found["names"]), len(found["paths"])) == (len(self.names), leaves)
-
-    def open(self, header: Any, leaves: Sequence[Any]) -> None:
-        found = json.loads(np.asarray(header).tobytes())
-        self.names, self.paths, self.structure = found["names"], found["paths"], None
-        self.variables = [variable_of(np.asarray(leaf), f"kfac_{index}") for index, leaf in enumerate(leaves)]
+def _read(header: Any) -> Any:
+    return json.loads(np.asarray(header).tobytes())
 
 
-def variable_of(value: Any, name: str) -> keras.Variable:
-    layout = getattr(value, "sharding", None) if keras.distribution.distribution() else None
-    return keras.Variable(value, dtype=value.dtype, trainable=False, autocast=False, name=name, layout=layout)
+def _variables(arrays: Sequence[Any]) -> list[keras.Variable]:
+    def variable(index: int, array: Any) -> keras.Variable:
+        layout = getattr(array, "sharding", None) if keras.distribution.distribution() else None
+        options = {"trainable": False, "autocast": False, "name": f"{PREFIX}{index}", "layout": layout}
+        return keras.Variable(array, dtype=array.dtype, **options)
+
+    return [variable(*pair) for pair in enumerate(arrays)]
 
 
 def unique(paths: Sequence[str]) -> list[str]:
