@@ -45,15 +45,24 @@ def embedding_bag(
     """Looks up bags of ids and pools each, without making the array of all their rows.
 
     An id outside `[0, len(table))` is padding: it reads no row and counts in no divisor. An empty bag
-    gives zeros. Gradients reach the table and the weights.
+    gives zeros, as does one whose divisor is zero. Gradients reach the table and the weights. It works
+    with any optimizer, and under `vmap`.
+
+    K-FAC gives the same step to a bag that is written by hand: rows of one table that are added up before
+    anything nonlinear reads them. On the way they may be weighted by data, a mask or learned weights; moved
+    in any way; or all multiplied by one kernel, scale or vector. Dropout's mask counts by its RMS over the
+    features. Rows that the prediction also reads one by one, as attention does, are plain lookups. So are
+    those summed inside a `while_loop`, a custom derivative or a `BCOO` product. A dense matrix of bags ×
+    lookups costs time for each of its entries, zero or not.
 
     Args:
         table: Shape `(rows, ...)`.
         ids: Integers of shape `(..., length)`, one bag along the last axis; or flat, with `offsets`;
-            or a `BCOO` matrix of bags × rows, whose values are the weights.
+            or a `BCOO` matrix of bags × rows, whose values are the weights. Fix its `nse` to compile once.
         weights: One for each id.
         combiner: `"sum"`; `"mean"`, which divides by the sum of the weights; `"sqrtn"`, which divides
-            by the root of the sum of their squares; or `"max"`, which takes no weights.
+            by the root of the sum of their squares; or `"max"`, which takes no weights, and of a `BCOO` the
+            entries that are not zero. Tied maxima share the gradient.
         padding_id: An id to leave out. Negative ids always are, so −1 is not the last row as in PyTorch.
         max_norm: Rows that are longer are scaled to this length as they are read. The table stays.
         offsets: Where each bag starts in flat `ids`, ascending from 0. The last bag runs to the end.

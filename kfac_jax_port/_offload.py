@@ -28,7 +28,12 @@ def offload(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, **jit_opt
     those are temporary files in its folder, so neither need fit in memory.
 
     The step runs on one device, which waits for the host at each read and write, and a call returns when it
-    is done. Call it outside `jit`, `grad` and `vmap`, and put any `scan` over steps inside it.
+    is done. Call it outside `jit`, `grad` and `vmap`, and put any `scan` over steps inside it. A table must
+    be longer than a batch's lookups in it. JAX's persistent cache does not keep such a step.
+
+    Orbax and Flax copy each array of a checkpoint in memory. For a larger one use `joblib.dump(run, path)`,
+    and then `migrate(joblib.load(path, mmap_mode="r"), like)`, which fills the files of `like` in place. A
+    table's own file is no checkpoint: it lacks the state, and may be cut off in the middle of a step.
 
     Args:
         fun: A step, an `init`, or a model's forward pass.

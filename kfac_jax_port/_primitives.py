@@ -1,4 +1,8 @@
-"""JAX's linear primitives, by what they do to their operands' elements."""
+"""The names of JAX's primitives: those that call a jaxpr, and the linear ones by what they do."""
+
+CALLS = ("jit", "closed_call", "core_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+REMAT = ("remat2", "checkpoint", "remat")
 
 UNCHANGED = (
     *("convert_element_type", "copy", "copy_p", "device_put", "name", "optimization_barrier"),

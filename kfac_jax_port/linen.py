@@ -28,6 +28,7 @@ class TrainState(train_state.TrainState):
 
     With fp8 layers, `params` is all the variables, and the scales in `_overwrite_with_gradient` are replaced
     by their gradients, as in Flax. The loss needs them, so `tx` is given them too, with gradients of zero.
+    In a loop of your own, replace them after `apply_updates`.
     """
 
     @classmethod

@@ -88,12 +88,20 @@ class Optimizer(nnx.Optimizer):
     statistic. It draws what the model first drew after the last update, which is what the gradient's pass
     drew: the same dropout masks, and the same sampled ids. The batch may hold an `nnx.Rngs` too.
 
+    The loss is traced here, so a model that needs `train()` to run needs it first. Build it from a sharded
+    model to shard its state. Store `nnx.state(optimizer)`, which holds the streams' positions too.
+    `diagnostics` takes the optimizer, and `describe` the module and its loss.
+
+    For any other chain, use the stock `nnx.Optimizer` with `kfac`. Its loss gets the parameters' `nnx.State`,
+    so call `nnx.merge` there, and put the rest of the state into the batch.
+
     Args:
         model: The module to train.
         learning_rate: As for `kfac`.
         loss_fn: `loss_fn(model, batch)`, a scalar; with `has_aux=True`, `(loss, aux)`.
         example_batch: A batch, or its shapes. Later batches may have other sizes.
-        wrt: A filter for the variables to train, such as `nnx.LoRAParam`. The others are frozen.
+        wrt: A filter for the variables to train, such as `nnx.LoRAParam`. The others are frozen. To spare
+            their gradients, differentiate with `argnums=nnx.DiffState(0, wrt)`.
         then: A transformation to chain after `kfac`. With `track_average()`, `averaged(optimizer, model)`
             gives a model to evaluate.
         **options: Those of `kfac`, but `example_params`.
@@ -171,6 +179,7 @@ class Optimizer(nnx.Optimizer):
         """Like `nnx.value_and_grad` of the loss, but a table that is only looked up gets a `RowSparse`.
 
         As there, the model's random streams and batch statistics advance. The gradients are those of `wrt`.
+        `kfac_jax_port.sparse_value_and_grad` on the module would, like `jax.grad`, advance neither.
         """
         graph, trained, others = nnx.graphdef(model), *nnx.state(model, self.wrt, ...)
 

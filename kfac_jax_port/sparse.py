@@ -1,7 +1,16 @@
 """Reductions and softmax over the stored entries of a `BCOO` array.
 
-A cell that is not stored takes no part, and a stored zero does. Repeated entries add up first, and padding
-(an index out of range) is ignored. Every cell of a stored dense block counts as stored.
+They pool and normalize ragged features, and work under `jit`, `vmap` and `grad`. For attention over stored
+scores, write `softmax(scores) @ values`.
+
+A cell that is not stored takes no part, and a stored zero does. Every cell of a stored dense block counts as
+stored. As in `todense`, repeated entries add up first, booleans by "or"; a negative index counts from the
+end; and padding, an index out of range, is ignored and has no gradient.
+
+Time and memory follow the stored entries and the result, not the dense shape. `reduce_max` and `softmax` sort
+the indices to find repeats, unless the array has `unique_indices=True`. An axis may have 2³¹ − 1 cells, or
+more under `jax_enable_x64`. Half precision is accumulated in float32, and long rows in partial sums, which
+keeps a sum of a million entries within 2·10⁻⁵.
 """
 
 import functools
@@ -30,9 +39,11 @@ def reduce_sum(array: BCOO, axis: _Axis = None, *, keepdims: bool = False, spars
 
     Args:
         array: a `BCOO` of any layout.
-        axis: one axis, several, or None for all. Negative ones count from the end.
+        axis: one axis, several, or None for all. Negative ones count from the end. It may name batch,
+            sparse and dense axes, and is static under `jit`.
         keepdims: keep the reduced axes, with size 1.
-        sparse: return a `BCOO` that stores only the cells with an entry to reduce, not a dense array.
+        sparse: return a `BCOO` that stores only the cells with an entry to reduce, not a dense array. It has
+            sorted indices and no batch axes, and may end in padding. A dense one has 2³¹ − 1 cells at most.
 
     Examples:
         >>> import jax.numpy as jnp

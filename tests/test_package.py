@@ -13,11 +13,12 @@ import kfac_jax_port as kj
 from kfac_jax_port._optimizer.describe import Row
 
 PACKAGE = Path(kj.__file__).parent
-SHARED = {"_trees", "_placement", "_checks"}
+SHARED = {"_trees", "_placement", "_checks", "_primitives"}
 BELOW_RULES = SHARED | {"_settings", "_rows", "_factors", "_tracing", "_curvature"}
 MAY_IMPORT = {
     "_trees": set(),
     "_checks": set(),
+    "_primitives": set(),
     "_placement": {"_trees"},
     "_settings": set(),
     "_factors": {"_settings"},

@@ -25,18 +25,32 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     Statistics, counts, momentum, the step and the schedule's position carry over. A table may gain
     rows, which start as if they had never been looked up, and a decoder and its bias may gain outputs.
     `normalize` may differ, and the momentum whose meaning it changes then starts again. So may
-    `decay_idle_rows`. Any other difference is an error that names it.
+    `decay_idle_rows`: turning it off leaves each row without the decay that it still lacked. Any other
+    difference is an error that names it, such as a table that shrank or got wider, or a layer that gained
+    inputs. A table that grows must have its rows on its first axis. Under `track_average`, old rows keep
+    their average, and a new row's is its value.
+
+    An older format lacks the running means that size a step. They start again, so the first step has the
+    size of the rate. Momentum that averaged steps, where it now averages gradients, starts again too.
 
     Args:
         stored: A state, or the raw tree that Flax's `msgpack_restore` or Orbax's `restore` gives with no
-            target. It may be of an older format, and its tables may have fewer rows.
+            target. It may be of any format, and its tables may have fewer rows. On other devices than it was
+            saved on, give Orbax a target of `np.empty` arrays, shaped as in
+            `checkpointer.metadata(path).item_metadata.tree`. A file without paths, as Equinox's
+            `tree_serialise_leaves` writes, must be loaded by the release that wrote it, and stored anew.
         like: The state from `tx.init(params)`, where `tx` may be a whole chain; or any tree that holds one,
             such as a train state. The result has its structure and its shardings. Outside K-FAC's own
             state, an array that has grown takes its new entries from `like`. A `numpy.memmap` that
-            can be written, as in the state from `offload`, is filled in place.
+            can be written, as in the state from `offload`, is filled in place. Shapes from `jax.eval_shape`
+            will do, unless they must supply new rows. In NNX, pass `nnx.state(optimizer)`, and give the
+            result to `nnx.update`. To go from the stock `nnx.Optimizer` to ours where the model has random
+            streams, migrate its `"opt_state"` into `nnx.state(optimizer.opt_state)`.
         layouts: By a parameter's path, its `RowLayout` in `stored` and in `like`, as `(old, new)`. Each id
             then keeps its row and its state. One layout stands for both where only the devices differ, and
-            None says that a parameter is in the order of the ids. A lone table needs no path.
+            None says that a parameter is in the order of the ids. A lone table needs no path. Name a tied
+            table's bias too. An array does not show its order, so one that grows and is left out here is
+            refused, if the program holds a `"modulo"` layout of its old or its new length.
 
     Examples:
         >>> tx = kfac(0.03, lambda table, ids: losses.l2_loss(table[ids]).mean(), jnp.arange(2))

@@ -59,8 +59,17 @@ def fisher(
 ) -> Fisher:
     """The K-FAC approximation to the Fisher matrix of `loss_fn` on one batch, as an operator.
 
-    It has the scale of the loss's Hessian: that of a sum is N times that of a mean. A parameter that
-    is no layer gets the matrix's diagonal, which takes a pass for each of its entries or for each example.
+    It has the scale of the loss's Hessian: that of a sum is N times that of a mean. Each call compiles, so
+    over many batches, call it inside a jitted function of the batch.
+
+    A parameter that is no layer gets the matrix's diagonal. That takes a forward pass for each of its
+    entries or a backward pass for each example (under `"exact"`, each prediction), whichever are fewer. A
+    `"full"` block, or a model with a `custom_vjp`, a `while_loop` or a `shard_map`, always takes the backward
+    ones. `"squared_gradient"` takes one pass, but is zero at an optimum. The empirical estimate of a layer
+    that all examples share, such as a position table, takes a pass for each example too.
+
+    For a loss that is not from `losses`, the mean must not lie inside a custom derivative, a `while_loop` or
+    a `shard_map`, and no parameter may meet the loss only after the sum. Both are refused.
 
     Args:
         loss_fn: The loss, as for `kfac`.

@@ -36,11 +36,21 @@ class Fisher:
 
     Vectors are trees like the parameters, and a `RowSparse` leaf comes back row-sparse. Damping is
     absolute and exact: it stands for `F + damping·I`. It is a number, or a tree of numbers like the
-    parameters or a prefix of them. Where the damped matrix is singular, a negative power is the
-    pseudo-inverse's.
+    parameters or a prefix of them, which may be plain dicts keyed by whole paths. Results are differentiable
+    in it. Where the damped matrix is singular, `solve`, `sample` and a negative power use the pseudo-inverse.
+    A kernel and its bias may have different dampings, but if one is 0 and their block is singular, results
+    may be NaN or infinite.
 
     The first method that takes a damping decomposes the factors, and later calls use that, at any damping.
-    So does a jitted function that is given the operator again and again.
+    So does a jitted function that closes over the operator or, from the third call on, takes it as an
+    argument. Scaling keeps the result of `decomposed()`, and merging drops it.
+
+    Features may differ in size by many powers of ten, and one's mean may be 10⁵ times its spread, in float32
+    too. An eigenvalue counts as zero if it is under `12 + 2√n` rounding errors of the variances that make it
+    up, for `n` features. So use float64 where features agree to within a hundredth of their spread.
+
+    Orbax and `flax.serialization` restore it into an operator of the same loss, parameters and options, or
+    into that one's shapes. A pickle holds private classes, so prefer those.
     """
 
     _statistics: Leaves  # by block, in its rule's type
@@ -66,7 +76,7 @@ class Fisher:
 
     @with_default_promotion
     def power(self, v: PyTree, exponent: Any, damping: Any = 0.0) -> PyTree:
-        """`(F + damping·I)^exponent v`. A kernel and its bias must have the same damping."""
+        """`(F + damping·I)^exponent v`. A kernel and its bias need one damping; if traced, two give NaN."""
         damped = self._damped(damping)
         for name, ((kernel, bias), *_) in damped.items():
             if bias is not None and _is_known((kernel, bias)):
@@ -114,7 +124,7 @@ class Fisher:
 
     @with_default_promotion
     def to_dense(self) -> jax.Array:
-        """`F` as a matrix, in the order of `jax.flatten_util.ravel_pytree`."""
+        """`F` as a matrix, in the order of `jax.flatten_util.ravel_pytree`, up to 32,768 a side."""
         sizes = [math.prod(shape) for shape in self._shapes.values()]
         dtype = jnp.result_type(jnp.float32, *(block.dtype for block in self._blocks))
         if (total := sum(sizes)) > _LARGEST_DENSE:
@@ -133,6 +143,10 @@ class Fisher:
     @with_default_promotion
     def merge(self, other: "Fisher", *, reduction: str | None = None) -> "Fisher":
         """The operator of this batch and `other`'s together, at the same parameters.
+
+        It is that of one large batch, with two exceptions. If the loss adds means that divide by different
+        counts, that of the largest array weighs the batches for all. And a `"squared_gradient"` block adds or
+        averages each batch's square.
 
         Args:
             other: The operator of another batch, of any size.

@@ -64,6 +64,13 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
     A microbatch whose gradient holds NaN or inf is left out as if it had not come, and `diagnostics` counts
     it among the `skipped_steps`.
 
+    Two things differ from the large batch. A refresh off the schedule measures the microbatches from the
+    first that looks stale, and the running average stands in for those before. And a feature's deviation is
+    taken from its mean in each microbatch.
+
+    `optax.MultiSteps` takes dense gradients alone, and shows K-FAC only the last microbatch. A chain also
+    drops its `batch=`, unless it is wrapped as `optax.GradientTransformationExtraArgs(x.init, x.update)`.
+
     The state holds one more copy of the parameters. A `RowSparse` gradient touches only its own rows of that.
     Give a table's gradient in one form, dense or row-sparse, for all microbatches of a step. A
     row-sparse update has room for `every` times the longest gradient that was traced before it; any more

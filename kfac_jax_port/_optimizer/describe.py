@@ -67,6 +67,21 @@ def describe(
 ) -> Description:
     """What the optimizer makes of each parameter. It only traces, so shapes will do for the arguments.
 
+    A parameter is followed through casts, reshapes, transposes, broadcasts, slices, concatenations,
+    reshardings, constant factors and added offsets, and into `jit`, `remat`, `scan`, `cond` and
+    `platform_dependent`. If it meets anything else before a layer uses it, it gets the fallback, and the note
+    names the operation. That covers `exp` and a weight normalization; use inside a `while_loop`, a
+    `shard_map` or a custom derivative, as in Flax's fp8 layers; a `jax.Ref`; a complex value; and uses that
+    disagree. Between layers any operation may stand. A lookup under `stop_gradient` gets no update, and
+    neither does an integer or empty leaf. Complex parameters are refused: store their two parts apart.
+
+    A dense layer is no head or tower if it takes other features beside the rows, if its output is added to
+    another's, if its input passes through a `jax.Ref`, or if a matrix on the fallback may hide another layer.
+
+    A refresh gives each expert of a `lax.ragged_dot` all rows, masked, so it takes experts × rows × width in
+    memory. A `lax.scaled_dot` is a dense layer if its scales are constants; JAX 0.12 cannot differentiate
+    one. A convolution's patches are made a band at a time, but for a `"diagonal"` or `"full"` block.
+
     Args:
         loss_fn: The loss, as for `kfac`.
         params: The parameters.

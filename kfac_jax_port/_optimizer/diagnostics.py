@@ -34,7 +34,8 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
         weight decay and any momentum that follows the preconditioner. `unscheduled_refreshes` counts the
         refreshes that the block's stale factors set off. `lacks_factors` is true if a block has stepped
         although no refresh has seen it in use, which happens under `optax.MultiSteps` and not under
-        `accumulate`. `condition_number` is that of the damped block; a table's is its output factor's.
+        `accumulate`; its steps then follow the size of its inputs.
+        `condition_number` is that of the damped block; a table's is its output factor's.
 
     Examples:
         >>> loss_fn, w, x = lambda w, x: losses.l2_loss(x @ w).mean(), jnp.ones(1), jnp.ones((999, 1))

@@ -1,4 +1,7 @@
-"""Keeping the values of the options out of the compiled step, so that JAX's cache serves every setting."""
+"""Keeping the values of the options out of the compiled step, so that JAX's cache serves every setting.
+
+The state cannot hold them: a restored checkpoint would then overrule the rate that the program asks for.
+"""
 
 import dataclasses
 from typing import Any

@@ -160,8 +160,8 @@ def _check_arguments(params: PyTree, batch: PyTree, whole: PyTree, example_param
             "K-FAC needs the batch to measure curvature, and `batch=` was not given. Call "
             "`update(grads, state, params, batch=batch)`; in Flax linen, use `kj.linen.TrainState`. "
             "optax drops it where `MultiSteps` is inside another transformation: use `kj.accumulate`, or "
-            "wrap that as `optax.GradientTransformationExtraArgs(multi.init, multi.update)`. The manual has "
-            "the way round for `lookahead` and the like."
+            "wrap that as `optax.GradientTransformationExtraArgs(multi.init, multi.update)`. For `lookahead` "
+            "and the like, bind it inside the step with `functools.partial(tx.update, batch=batch)`."
         )
     if _is_partial(whole) or named(whole).keys() < named(example_params).keys():
         raise ValueError(

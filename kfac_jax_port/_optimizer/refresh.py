@@ -43,6 +43,11 @@ def refresh(
 
     An accelerator's host waits for the device at each conditional, so all of them are inside one loop, which
     turns once or never. Unlike a conditional, that copies no state, and is still skipped under `vmap`.
+
+    It runs its own forward pass. Taking the gradient's would keep the activations alive on every step, which
+    doubled a transformer's temporary memory and slowed its step by 29%. It also takes the whole batch. A
+    quarter was 11 to 14% faster on table models, but not every loss can run on a part, and a part may miss
+    the corrupt example, the rare head or the padding that a refresh is there to see.
     """
     if not stacking.measured:
         return Refreshed(state, {}, due.whitened, due.finite)

@@ -42,29 +42,59 @@ def scale_by_kfac(
     or inf yields a zero update and leaves the state as it was.
     `damping=0, absolute_damping=λ, normalize=False` is textbook K-FAC.
 
+    On some steps it runs the model again. It leaves out effects that the loss does not need, such as
+    printing, and works on copies of any references. A callback is called again if the model uses its result,
+    or if it lies inside a jitted function or a custom derivative. `jax.jvp` works through an update, and
+    reverse mode does not. Strict rank or dtype promotion is lifted while the library's code runs.
+
     Args:
-        loss_fn: `loss_fn(params, batch)`, a scalar.
-        example_batch: A batch, or its shapes. Later batches may have other sizes.
+        loss_fn: `loss_fn(params, batch)`, a scalar. Apply any loss scaling inside it, so that the
+            curvature's backward pass is scaled too.
+        example_batch: A batch, or its shapes. Later batches may have other sizes. A batch is any pytree,
+            and may hold strings or dates that the loss ignores. Outside `jit`, a Python integer in it is
+            traced unless the loss needs its value; then each new value compiles again.
         orthogonalize: Whether a layer's singular values are evened out, as in Muon. Without that a step
             costs less for wide layers, and learns less in a long run.
         damping: Multiplies the damping that is relative to each factor's mean eigenvalue.
         absolute_damping: The textbook λ, split between the two factors by the trace-norm π rule.
         normalize: Whether each block's step is scaled to change its layer's output by 1, in RMS over the
             steps. If false, nothing is clipped, orthogonalized or sized.
-        estimator: `"sampled"`, `"exact"`, `"empirical"`, or `"auto"`: sampled where the loss comes
-            from `losses`, and else empirical.
+        estimator: Where the gradients in `G` come from.
+
+            - `"sampled"`: a root of the loss's Hessian times random signs, in one backward pass. That has the
+              Fisher matrix as its mean, and less noise than drawing labels.
+            - `"exact"`: each column of that root, in a pass for each output of an example. The examples
+              along the loss's first axis share their passes. Where they interact, as under BatchNorm or an
+              in-batch softmax, it is then unbiased but not exact; up to 256 outputs in all get a pass each.
+            - `"empirical"`: the loss's gradient at the true labels, in one pass.
+            - `"auto"`: sampled where the loss comes from `losses`, and else empirical.
         decay: Of the factors' running average, at each refresh.
         update_every: Steps between refreshes of the factors. The interval starts at 1 and doubles up to this.
         invert_every: Steps between inversions, reached in the same way.
         blocks: Kinds of block by parameter: one label, a tree of labels, which may be partial or keyed
-            by whole paths, or a function from the parameters to such a tree. A label is `"auto"`,
-            `"kronecker"`, `"kronecker:INPUT,OUTPUT"` with each side `full`, `diagonal` or `auto`,
-            `"diagonal"`, `"full"`, `"squared_gradient"` or `"none"`.
+            by whole paths, or a function from the parameters to such a tree. For `n` parameters:
+
+            - `"auto"`: a Kronecker block for a layer, and for anything else the fallback.
+            - `"kronecker"`: the same, but an error in place of the fallback.
+            - `"kronecker:INPUT,OUTPUT"`, with each side `full`, `diagonal` or `auto`. A side wider than 1,024
+              is diagonal by default. One wider than 8,192, or a table's vocabulary, cannot be full.
+            - `"diagonal"` and `"full"`: the sum of each example's squared gradient or outer product, in
+              `2n` or `2n²` numbers. A layer's first row axis is taken for the examples. For a parameter in no
+              layer the examples' gradients are taken one by one under `"exact"`, and for an empirical
+              estimate without `normalize`. Else their sum is squared, which is right on average if sampled.
+            - `"squared_gradient"`, the fallback: the whole batch's, averaged on every step, in `n` numbers.
+            - `"none"`: the gradient as it is.
+
+            On a table, `"diagonal"`, `"full"` and `"squared_gradient"` cost time for every row.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         example_params: All parameters, or their shapes, where `optax.partition` or `optax.masked` shows
             this transformation only some. `update` then needs `all_params=params`.
         seed: Seeds the sampled estimator.
-        axis_name: Inside `shard_map` or `pmap`, the axis that splits the batch; `()` if none does.
+        axis_name: Inside `shard_map`, `pmap` or `vmap`, the axis that splits the batch. The objective is then
+            the mean of the devices' losses; for any other, call `psum` inside `loss_fn`. Parameters must be
+            replicated over the axis, and a dense gradient must be the whole objective's, as after `pmean`.
+            Leaving it out is an error, but for a `vmap`, whose axis cannot be seen. Under a named `pmap` or
+            `check_vma=False`, pass `()` if each device has a run of its own, or the whole batch.
 
     Examples:
         >>> loss_fn = lambda w, x: losses.l2_loss(x @ w).mean()
@@ -115,12 +145,21 @@ def kfac(
     Call it as `update(grads, state, params, batch=batch)`. Gradients may be dense or `RowSparse`.
     The arguments from `orthogonalize` on are those of `scale_by_kfac`.
 
+    `optax.inject_hyperparams` works: `static_args="example_batch"` keeps a batch that is one array out of
+    the state, and a scheduled interval is rounded down. So does `vmap` over rates or seeds: a refresh runs
+    when any of the runs is due for it, and then costs as much as if all were.
+
+    The momentum is a tree like the parameters, with their Flax boxes, and None where there is none. So
+    `nn.get_partition_spec` and `optax.tree.map_params` reach it; with a second tree, pass the latter
+    `is_leaf=lambda x: x is None`. A table's 16 bytes a row are not part of it, so specs from either tool
+    replicate those. `init` on sharded parameters shards them like the table.
+
     Args:
         learning_rate: The RMS change of each layer's output in a step, or a schedule of it. One step may
             be ten times that, or far less. Start with 0.03 for a short run from scratch and 0.003 for
             fine-tuning; the manual has a table. Decay it to zero, or keep half and use `track_average`.
         loss_fn: `loss_fn(params, batch)`, a scalar.
-        example_batch: A batch, or its shapes. Later batches may have other sizes.
+        example_batch: As for `scale_by_kfac`.
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
             none, unless they are tied to a decoder, so their updates stay row-sparse.
         weight_decay: Decoupled, as in AdamW. It holds a layer's output below about its inverse, so
@@ -129,8 +168,12 @@ def kfac(
             of one, or a function from the parameters to either. By default all do.
         decay_idle_rows: Whether the rows that a batch does not look up decay too. With a row-sparse gradient,
             one catches up when it is next looked up, or when a sweep of a batch's worth of rows passes it.
+            So an update holds twice the rows. A row lands where decay on every step would have put it, but
+            the model reads it up to one lap late: the table's length over the batch's lookups, in steps.
+            That lag is left when a run ends, and one update with a dense gradient settles it.
         table_scale: How many times as far tables step: a number, or a tree of them, which may be partial
             or keyed by whole paths, as in `{"relations": 0.5}`. A table that it leaves out has 3.
+            Lower it for a small table whose rows are all in every batch and multiply another's.
 
     Examples:
         >>> loss_fn = lambda table, ids: losses.l2_loss(table[ids]).mean()

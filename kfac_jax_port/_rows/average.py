@@ -58,7 +58,8 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
         x + (power + 1) / (t + power) · (w − x)
 
     Chain it last, after any optimizer: it takes the updates that it sees for those that are applied, and
-    knows of no other change to the parameters. `update` needs `params`.
+    a later stage or an edit of the parameters makes it wrong, with no error. `update` needs `params`. The
+    state holds how far the average lies from the parameters, so store both from the same step.
 
     The state holds one more copy of the parameters, in float32 at least, and an integer for each row.
     A `RowSparse` update touches only its own rows of those, yet the average is exact for idle rows too.

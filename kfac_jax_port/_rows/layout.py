@@ -22,7 +22,7 @@ class RowLayout:
     """How the rows of a vocabulary are stored in a table that is sharded by rows.
 
     JAX splits an array into equal, contiguous parts. So the table is padded to `padded_rows`, and the
-    model looks up `layout.locate(ids)` in place of `ids`.
+    model looks up `layout.locate(ids)` in place of `ids`. Either `shard` a table, or make `padded_rows` rows.
 
     Attributes:
         num_rows: The size of the vocabulary.

@@ -28,7 +28,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     """Runs `tx` on just the rows of each `RowSparse` gradient. Other rows and their state keep their bits.
 
     Repeated ids are merged first, so norms are those of the dense gradient. Dense gradients are passed
-    on as they are, and the state is that of `tx`.
+    on as they are, and the state is that of `tx`. Lazy Adam is not Adam: an idle row's moments do not decay,
+    and the row does not coast. So after momentum, a norm is that of the step that is taken.
 
     For such a table `tx` gets just those rows of the gradient, the parameter and the state. A part of `tx`
     that needs more can take two extra arguments. `touched_ids` is a tree like the parameters, with the
@@ -38,8 +39,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
     Args:
         tx: A transformation or a chain whose parts treat each row by itself, clip by norm, or are
-            this library's. One that needs a table's other rows or their number, as Muon and LAMB do, is
-            refused at the first update. That is read from the operations that it traces.
+            this library's: Adam, Adagrad, Lion, NovoGrad, momentum, `ema`. One that needs a table's other
+            rows or their number is refused at the first update, as read from the operations that it traces:
+            LAMB, LARS, Muon, SOAP, Prodigy, schedule-free, noise, `adaptive_grad_clip`, `clip_by_block_rms`,
+            a norm after weight decay, and gradient accumulation. So is Adafactor, unless it is not factored
+            and has `multiply_by_parameter_scale=False, clipping_threshold=None`.
 
     Examples:
         >>> tx, table = lazy(optax.sgd(0.5)), jnp.ones((3, 1))

@@ -1,4 +1,7 @@
-"""Making packs, of dense gradients and of row-sparse ones."""
+"""Making packs, of dense gradients and of row-sparse ones.
+
+All tables share one search for repeated ids, and those of one width a `segment_sum`.
+"""
 
 import dataclasses
 import functools

@@ -9,12 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "remat3"}
-MOVES = {  # each result is its operand, as far as rows and zeros go
-    *("convert_element_type", "reduce_precision", "copy", "real", "conj", "stop_gradient", "name"),
-    *("device_put", "sharding_constraint", "reshard", "mesh_cast", "optimization_barrier"),
-    *("pvary", "psum", "psum_invariant"),
-}
+from kfac_jax_port import _primitives as names
+
+CALLS = {*names.CALLS, *names.CUSTOM, *names.REMAT, "remat3"}
+# Each result is its operand, as far as rows and zeros go.
+MOVES = {*names.UNCHANGED, "real", "conj", "stop_gradient", "psum", "psum_invariant"}
 REDUCTIONS = {  # with what an entry is that adds nothing. Zeros add nothing to the largest of sizes
     **{"reduce_sum": 0, "reduce_max": 0, "reduce_or": 0, "reduce_and": 1, "reduce_prod": 1},
     **dict.fromkeys(("reduce_min", "argmax", "argmin")),

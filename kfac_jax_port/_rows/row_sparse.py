@@ -52,7 +52,7 @@ class RowSparse(metaclass=_NamesRemedy):
     Args:
         ids: Integers of any shape. Repeated ids add up. Those outside `[0, num_rows)` are ignored.
         rows: One row for each id, of shape `ids.shape + table.shape[1:]`.
-        num_rows: The table's length, a Python integer.
+        num_rows: The table's length, a Python integer below 2³¹.
 
     Examples:
         >>> RowSparse(jnp.array([2, 0, 2]), jnp.ones((3, 1)), 3).to_dense().tolist()

@@ -25,7 +25,10 @@ RULES: list[type["Rule"]] = []  # every subclass that has a `title` of its own
 
 
 class Direction(NamedTuple):
-    """A stack's preconditioned gradient. After `step`, each field has a number for each group."""
+    """A stack's preconditioned gradient. After `step`, each field has a number for each group.
+
+    The rule gives the norm from sums that it has anyway. Taking it from the updates cost 5 to 20% of a step.
+    """
 
     step: Any  # in the form of `Rule.fold`
     squares: jax.Array  # its squared norm

@@ -2,6 +2,7 @@
 
 Counts are multiples of a unit that grows on each step, which decays them all without touching any. The unit
 starts again in each era. A row notes the era of its last visit, and so can be converted when it is next read.
+Eras repeat after 2²⁶ steps, so a row that is idle for just that long has too high a count on its next visits.
 """
 
 from typing import Any, NamedTuple

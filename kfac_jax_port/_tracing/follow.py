@@ -4,11 +4,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
 
+from kfac_jax_port._primitives import UNCHANGED
 from kfac_jax_port._tracing import experts, linear, lookups
 from kfac_jax_port._tracing.convolution import convolution
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import LOOKUPS, Body, Program, Step, Value, upstream
 from kfac_jax_port._tracing.rearrange import rearranged
 from kfac_jax_port._tracing.uses import Linear, Lookup, Opaque, Use

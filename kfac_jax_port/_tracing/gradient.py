@@ -41,7 +41,18 @@ def sparse_value_and_grad(
     """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
     The work then follows the batch and not the vocabulary. Other parameters get dense gradients, and
-    `describe` says why a table does. Integer parameters get zeros.
+    `describe` says why a table does: it is penalized as a whole, tied to a decoder, added without a lookup,
+    looked up along another axis than its first, or passed through something that is no layer. Integer
+    parameters get zeros.
+
+    Ids mean what they do in `jax.grad`. `table[ids]` wraps −1. For an id past the end it reads the last row,
+    but moves and counts none, unless `mode="clip"`. A lookup of no ids gives an empty `RowSparse`.
+
+    JAX cuts an id to its low 32 bits in `jnp.asarray` and at your own `jit`, so 2³² + 1 reads row 1. Hash or
+    renumber such ids in NumPy, or set `jax_enable_x64`. Where such a NumPy array reaches this library whole,
+    as in the batch of `fisher` or of an update outside `jit`, a loss that reads it is refused.
+
+    On a CPU, JAX 0.10 copies a bfloat16 table at each step. Store float32, and set the layer's `dtype`.
 
     Args:
         loss_fn: A function with a scalar result, differentiated in its first argument. It is

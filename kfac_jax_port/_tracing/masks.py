@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port._tracing.primitives import LINEAR
+from kfac_jax_port._primitives import LINEAR
 from kfac_jax_port._tracing.program import Program, Value, downstream
 from kfac_jax_port._tracing.ties import Link, Ties, any_tied, dependence, inverse, of_axes, relinked
 from kfac_jax_port._tracing.uses import Lookup

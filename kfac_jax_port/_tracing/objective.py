@@ -5,7 +5,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from kfac_jax_port._tracing.primitives import LINEAR, UNCHANGED
+from kfac_jax_port._primitives import LINEAR, UNCHANGED
 from kfac_jax_port._tracing.program import Program, Step, Value, upstream
 from kfac_jax_port._tracing.rearrange import static_scalar
 

@@ -11,10 +11,11 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._primitives import CALLS, CUSTOM, REMAT
 from kfac_jax_port._rows import gathered_by, takes_whole_rows, widen
 from kfac_jax_port._tracing.evaluate import switch
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.program import CALLS, CUSTOM, REMAT, called, carried_by
+from kfac_jax_port._tracing.program import called, carried_by
 
 _SAME = ("copy", "device_put", "name", "stop_gradient", "convert_element_type", "reshape")
 

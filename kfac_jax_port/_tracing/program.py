@@ -12,16 +12,13 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, REMAT
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.primitives import LINEAR
 from kfac_jax_port._trees import PyTree, Split, is_array, is_trainable, named, replace
 
-CALLS = ("jit", "closed_call", "core_call")
-CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 GATHERS = ("gather", "dynamic_slice")
 LOOKUPS = (*GATHERS, pool_p.name)
-REMAT = ("remat2", "checkpoint", "remat")
 
 
 @dataclasses.dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from kfac_jax_port._tracing.primitives import ELEMENTWISE, MOVES, UNCHANGED
+from kfac_jax_port._primitives import ELEMENTWISE, MOVES, UNCHANGED
 from kfac_jax_port._tracing.program import Step, Users, Value
 from kfac_jax_port._tracing.views import Run, View
 
@@ -87,8 +87,7 @@ def rearranged(step: Step, side: int, view: View) -> list[list[View]] | None:
     elif step.name == "rev":
         result = view.flip(old, params["dimensions"])
     elif step.name == "concatenate":
-        offset = sum(value.shape[params["dimension"]] for value in step.inputs[:side])
-        result = _shifted(view, params["dimension"], offset)
+        result = _shifted(view, params["dimension"], step.offsets[side])
     elif step.name == "stack":
         axis = params["axis"]
         kept = [i for i in range(len(new)) if i != axis]

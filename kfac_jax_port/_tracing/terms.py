@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from jax.extend import core
 
-from kfac_jax_port._tracing.primitives import SUMS, UNCHANGED
+from kfac_jax_port._primitives import SUMS, UNCHANGED
 from kfac_jax_port._tracing.program import GATHERS, Program, Step, Value, downstream, equations
 from kfac_jax_port._tracing.rearrange import static_fill
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._primitives import UNCHANGED
 from kfac_jax_port._tracing.marks import mark_p
-from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import Step, Value
 
 Shape = Sequence[int]

@@ -24,6 +24,9 @@ def evaluate(
     - NDCG is `Σ_i 1 / log₂(1 + r_i)`, divided by that sum for the ranks 1 to `min(n, k)`;
     - average precision is `Σ_i i / r_i`, divided by `min(n, k)`.
 
+    NDCG and MAP are those of `implicit`. Its "precision" is `Σ h / Σ min(n, k)` over all rows, which is
+    neither this recall nor `h / k`.
+
     Args:
         factors: the model.
         seen: the entries never to recommend, usually the training matrix. It may be a `Problem`.

@@ -18,6 +18,10 @@ from ._objective import Record, blank_record, read_on_host
 class Factors(NamedTuple):
     """The model `rows @ cols.T`, as a pytree. `_replace` changes a table and keeps the objective.
 
+    `Factors(rows, cols)` has no objective, and takes the defaults until
+    `fit(matrix, rank, start=factors, sweeps=0, **options)` gives it one. Orbax and `flax.serialization`
+    restore factors into those from `init`; `Factors(**tree)` opens a tree that was restored with no target.
+
     Attributes:
         rows: `[number of rows, rank]`.
         cols: `[number of columns, rank]`. Either table may end in extra rows of zeros, for sharding.
@@ -48,7 +52,9 @@ def init(
     """Small random factors for a matrix of this shape.
 
     With `sharding`, each device makes only its own part of both tables, and rows of zeros fill them up to a
-    height that the devices divide. The other rows are the same as on one device.
+    height that the devices divide. The other rows are the same as on one device. The padding stays zero, and
+    is never recommended. No device then holds a whole table. That divides the factors' memory but not the
+    time, since every device holds the whole problem and solves every chunk.
     """
     rank, sizes = checked_rank(rank), checked_sizes(shape)
     if isinstance(key, jax.core.Tracer):

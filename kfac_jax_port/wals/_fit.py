@@ -41,14 +41,16 @@ def fit(
     """Factors a sparse matrix as `rows @ cols.T`, by weighted alternating least squares.
 
     The defaults suit implicit feedback, stored as ones. The options from `unobserved_weight` to `chunk_size`
-    are those of `problem`, and the result carries them.
+    are those of `problem`, and the result carries them. A row or column with no entries gets a zero factor.
 
     Args:
         matrix: any SciPy sparse matrix or a `BCOO`.
         rank: the length of each factor.
         sweeps: how often to solve for all rows and then for all columns.
         cg_steps: conjugate-gradient steps for each solve: a number, `"auto"` for as many as the data needs,
-            or None for the exact solver.
+            or None for the exact solver. `"auto"` takes two, and goes on until a chunk of rows has made two
+            thirds of an exact solve's progress, by the Gauss-Radau bound. Clicks take about 2 steps, and
+            ratings or weights with a Zipf tail 3 to 11.
         key: for the random start; `jax.random.key(0)` by default.
         start: factors to start from instead. The result has their dtype and sharding, and their
             objective but for the options that are given.

@@ -27,7 +27,8 @@ def grow(factors: Factors, shape: tuple[int, int], *, key: jax.Array | None = No
     """The factors for a larger matrix, whose new rows and columns come after the old ones.
 
     Every old factor keeps its bits, and each table its dtype and sharding. Solve for the new factors alone
-    with `update_rows` and `update_cols`, or for all with `fit(..., start=grown)`.
+    with `update_rows` and `update_cols`, or for all with `fit(..., start=grown)`. A sweep gives a small start
+    to new rows that have only new columns, and later sweeps fit them.
 
     Args:
         factors: the model so far.

@@ -79,16 +79,21 @@ def problem(
     The defaults below are for factors that have not been fitted yet.
 
     Args:
-        matrix: any SciPy sparse matrix or a `BCOO`. Repeated entries add up; a stored zero is observed.
+        matrix: any SciPy sparse matrix or a `BCOO`. Repeated entries add up, booleans by "or". A stored zero
+            is observed, except in a dense block, as of a BSR matrix.
         unobserved_weight: the weight that every cell has, 0.05. With 0, only stored entries are fitted.
         row_weights: a scalar, 1, or one weight for each row.
         col_weights: a scalar, 1, or one weight for each column.
         entry_weights: a sparse matrix of weights for entries of `matrix`; those it leaves out get 0. They
             may be negative, as long as no cell's total is. Being data, they are not taken from the factors.
-        regularization: λ, 2. It is less for a matrix whose size, values or weights are too small for that.
+        regularization: λ, 2. λ removes every direction that is weaker than itself, so for `n` entries the
+            default is the least of 2, twice the largest `|W_ij M_ij|`, and `min(0.03 √n, 0.25)` times the
+            largest singular value of `W ∘ M`. With ν, rows and columns get that on average. A λ too small for
+            the dtype, 0 included, is raised to the level of rounding error.
         frequency_exponent: ν, 0. A row's or column's λ is multiplied by the sum of its weights to this power
             (Rendle et al., "Revisiting the performance of iALS on item recommendation benchmarks").
         chunk_size: entries worked on at once, which bounds memory: by default 4,096 on a CPU, else 262,144.
+            The exact solver needs about `2 × chunk_size × rank` numbers.
     """
     tiles = _chunk_tiles(chunk_size)
     entries = to_entries("matrix", matrix)

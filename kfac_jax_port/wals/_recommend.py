@@ -28,12 +28,15 @@ def recommend(
 ) -> Ranking:
     """The `k` columns of highest `u_i·v_j` for each row, leaving out its stored entries.
 
-    Only a few rows' scores exist at a time, however many rows are asked for.
+    Only a few rows' scores exist at a time, however many rows are asked for: about 2 million numbers on a
+    CPU, or 8 rows if that is more. Outside `jit`, filters of any length share one compiled program, as do
+    single histories of up to 4,096 entries.
 
     Args:
         factors: the model. For projected rows, pass `factors._replace(rows=projected)`.
         seen: the entries to leave out, of the model's shape: a sparse matrix, or a `Problem`, which works
-            under `jit` and is not converted again at each call.
+            under `jit` and is not converted again at each call. For one id and a CSR matrix, only that row is
+            converted. To ban columns for one row, store them here; to leave out none, pass an empty matrix.
         ids: the rows to recommend for, by default all: one id, or a vector in which -1 is padding. An id out
             of range is an error, or padding if it is traced.
         k: how many columns for each row, at most the number of columns.

@@ -31,7 +31,8 @@ def similar(
     """The `k` nearest other rows of a table, by cosine, for each row of `ids` or of `query`.
 
     A row of zeros has no direction, so it has no neighbours and is nobody's neighbour. Only a few rows'
-    scores exist at a time, however many rows are asked for.
+    scores exist at a time, however many rows are asked for. Each call takes every row's norm, so ask for many
+    ids at once.
 
     Args:
         vectors: `factors.cols` for similar items, `factors.rows` for similar users, or any other table.

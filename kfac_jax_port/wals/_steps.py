@@ -24,6 +24,9 @@ from ._terms import check_weights, objective_of, terms_of
 def update_rows(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps: Steps = "auto") -> Factors:
     """Solves for the rows' factors, with the columns' held fixed.
 
+    Every call computes the columns' Gramian, so prefer large minibatches. Donate the factors to a jitted
+    step to update them in place.
+
     Args:
         factors: the model so far.
         problem: from `problem`. The options that it states replace those that the factors carry.
@@ -50,8 +53,10 @@ def update_cols(factors: Factors, problem: Problem, ids: Any = None, *, cg_steps
 def project_rows(factors: Factors, problem: Problem) -> jax.Array:
     """The exact factors, `[new rows, rank]`, of rows that the model has not seen.
 
-    A row with no entries gets zeros. On a CPU and outside `jit`, up to 64 rows are solved with no compiled
-    solver, and the Gramian of `factors.cols` is computed once for as long as that JAX array lives.
+    A row with no entries gets zeros. On a CPU and outside `jit`, up to 64 rows with 65,536 entries are solved
+    with no compiled solver, and the Gramian of `factors.cols` is computed once for as long as that array
+    lives. That needs a float32 or float64 JAX array on one device. A NumPy array may change, so pass restored
+    factors through `jax.device_put` once.
 
     Args:
         factors: the model, of which `cols` and the objective are read.

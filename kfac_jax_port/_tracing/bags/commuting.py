@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port._primitives import UNCHANGED
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.sums import Map, Passage, Stage, Sums, carried
 from kfac_jax_port._tracing.linear import widened
-from kfac_jax_port._tracing.primitives import UNCHANGED
 from kfac_jax_port._tracing.program import Value
 from kfac_jax_port._tracing.ties import Ties, complement, of_axes, through, tied_last, tied_size, untied_shape
 from kfac_jax_port._tracing.uses import Taps

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._primitives import SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.sums import Passage, Stage, Sums, may_repeat
 from kfac_jax_port._tracing.linear import over_loops
-from kfac_jax_port._tracing.primitives import SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.ties import (
     tied_size,
 )

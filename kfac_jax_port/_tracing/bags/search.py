@@ -9,12 +9,12 @@ from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 
+from kfac_jax_port._primitives import LINEAR, SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.layers import as_bag, as_masked_lookup, looked_up
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.summing import after_step
 from kfac_jax_port._tracing.bags.sums import Stage, Sums, following, may_repeat
-from kfac_jax_port._tracing.primitives import LINEAR, SELECTIONS, UNCHANGED
 from kfac_jax_port._tracing.program import Body, Users, Value
 from kfac_jax_port._tracing.rearrange import constant_after
 from kfac_jax_port._tracing.ties import across, untied_shape

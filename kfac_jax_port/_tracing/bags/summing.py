@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port._primitives import MOVES, UNCHANGED
 from kfac_jax_port._tracing.bags import listing as lists
 from kfac_jax_port._tracing.bags.commuting import mapped
 from kfac_jax_port._tracing.bags.listing import Listing
 from kfac_jax_port._tracing.bags.moving import gathered, move
 from kfac_jax_port._tracing.bags.sums import Passage, Stage, Sums, may_repeat
 from kfac_jax_port._tracing.linear import over_loops, widened
-from kfac_jax_port._tracing.primitives import MOVES, UNCHANGED
 from kfac_jax_port._tracing.program import Step, Value
 from kfac_jax_port._tracing.rearrange import static_scalar
 from kfac_jax_port._tracing.ties import (
