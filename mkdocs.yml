@@ -4,21 +4,28 @@ theme:
   font: false
 nav:
   - Start here: index.md
-  - From Adam to K-FAC: from-adam.md
-  - Big tables and bags: tables.md
-  - Choosing the rate: tuning.md
-  - The method: method.md
-  - Glossary: glossary.md
-  - Layers and blocks: layers.md
-  - The curvature operator: fisher.md
-  - Sparse reductions: sparse.md
-  - Matrix factorization: wals.md
-  - Many devices: devices.md
-  - Checkpoints: checkpoints.md
-  - Benchmarks: benchmarks.md
-  - Coming from another library: migrating.md
-  - API: api.md
-  - Architecture: architecture.md
+  - Guides:
+      - Switch from Adam: from-adam.md
+      - Choose the rate: tuning.md
+      - Train a recommender: recommender.md
+      - Train on a stream: stream.md
+      - Fine-tune: fine-tune.md
+      - Scale out: scale-out.md
+      - Factor a matrix: wals.md
+      - Use the curvature: fisher.md
+      - Save and resume: checkpoints.md
+  - Reference:
+      - API: api.md
+      - Layers and blocks: layers.md
+      - The method: method.md
+      - Benchmarks: benchmarks.md
+      - Coming from another library: other-libraries.md
+      - Glossary: glossary.md
+      - Architecture: architecture.md
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
 markdown_extensions:
   - pymdownx.superfences
   - toc:

@@ -2,6 +2,8 @@
 
 import doctest
 import importlib.util
+import inspect
+import operator
 import pkgutil
 import re
 import runpy
@@ -15,6 +17,7 @@ import optax
 import pytest
 
 import kfac_jax_port as kj
+from docs.hooks import LINK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -51,6 +54,28 @@ def test_docstrings(module):
     names = {"jax": jax, "jnp": jnp, "optax": optax} | {name: getattr(kj, name) for name in kj.__all__}
     result = doctest.testmod(module, extraglobs=names)
     assert result.attempted and not result.failed
+
+
+def test_the_api_page_links_every_public_name_to_its_docstring():
+    pytest.importorskip("keras")
+    links = dict(LINK.findall((ROOT / "docs" / "api.md").read_text()))
+    members = (f"{name}.{x}" for name in ("keras", "wals") for x in getattr(kj, name).__all__)
+    assert links.keys() == {*kj.__all__, "linen", "nnx", *members}
+    for name, link in links.items():
+        value = inspect.unwrap(operator.attrgetter(name)(kj))
+        assert value.__doc__ and (ROOT / "docs" / link).samefile(inspect.getfile(value)), name
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_into_the_manual_arrive(page):
+    """`mkdocs` checks only those inside it."""
+    links = re.findall(r"\]\((docs/[^)#]+)#?([^)]*)\)", (ROOT / page).read_text())
+    assert links
+    for path, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE) if anchor else [""]
+        assert (ROOT / path).exists() and anchor in [
+            re.sub(r"[^\w ]", "", x).lower().replace(" ", "-") for x in headings
+        ]
 
 
 def test_the_text_classifier_learns(capsys):
