@@ -1,5 +1,6 @@
 """Keras's `fit` takes the steps of a plain loop over `kfac`, and the rest of Keras keeps working."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -76,6 +77,10 @@ def assert_close(found, expected, atol=2e-4):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=0), found, expected)
 
 
+class OwnSquared(losses.MeanSquaredError):
+    """Not registered with Keras."""
+
+
 HOT = np.eye(3, dtype=np.float32)[LABELS]
 FORMS = {
     "mse": ("mse", None, HOT, lambda z, y: kj.losses.squared_error(z, y).mean(-1)),
@@ -104,7 +109,14 @@ FORMS = {
         LABELS,
         lambda z, y: integer_labels(z, y) * (y != 2) / (y != 2).mean(),
     ),
+    "subclassed": (OwnSquared(), None, HOT, lambda z, y: kj.losses.squared_error(z, y).mean(-1)),
     "unmarked": ("huber", None, HOT, lambda z, y: optax.huber_loss(z, y).mean(-1)),
+    "unmarked lambda": (
+        lambda y, z: optax.log_cosh(z, y).mean(-1),
+        None,
+        HOT,
+        lambda z, y: optax.log_cosh(z, y).mean(-1),
+    ),
 }
 
 
@@ -113,7 +125,10 @@ def test_each_loss_gives_the_steps_of_a_plain_loop(form):
     loss, activation, labels, each = FORMS[form]
     model, weights = compiled(network(activation=activation), loss=loss), 1 + IDS[:16] % 2 * np.float32(3)
     table = model.describe(IDS, labels)["table/embeddings"]
-    assert (table.gradient, table.estimator) == ("row-sparse", "empirical" if loss == "huber" else "sampled")
+    assert (table.gradient, table.estimator) == (
+        "row-sparse",
+        "empirical" if "unmarked" in form else "sampled",
+    )
 
     def loss_fn(params, batch):
         return (each(logits_of(params, batch[0]), batch[1]) * batch[2]).mean()
@@ -230,6 +245,21 @@ def test_the_moving_average_is_that_of_every_iterate(options):
     assert history["val_loss"][-1] == pytest.approx(float(loss), abs=1e-5)
 
 
+def test_the_average_follows_a_table_that_is_assigned_between_epochs():
+    model, tables = compiled(network(), use_ema=True, ema_momentum=0.8), []
+
+    class Shifting(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.get_layer("table").embeddings.assign_add(1.0)
+
+        def on_train_batch_end(self, batch, logs=None):
+            tables.append(weights_of(self.model)["table/embeddings"])
+
+    model.fit(IDS, LABELS, epochs=3, callbacks=[Shifting()], **QUIET)
+    average = functools.reduce(lambda average, table: 0.8 * average + 0.2 * table, tables)
+    assert_close(weights_of(model)["table/embeddings"], average, 1e-5)
+
+
 def test_a_constraint_holds_and_the_average_overwrites():
     bounded = network(embeddings_constraint=keras.constraints.MaxNorm(0.05, axis=1))
     model, tables = compiled(bounded, use_ema=True, ema_momentum=1.0, ema_overwrite_frequency=3), []
@@ -290,7 +320,7 @@ def test_a_saved_model_resumes_the_run(make, tmp_path):
 
 def test_a_state_tree_or_a_list_of_weights_resumes_the_run():
     """Keras's Orbax callback goes by the first."""
-    model, by_tree, by_list = (compiled(network(), name="same") for _ in range(3))
+    model, by_tree, by_list = (compiled(network(), name=f"kfac_{name}") for name in "abc")
     model.fit(IDS[:32], LABELS[:32], **QUIET)
     by_tree.set_state_tree(model.get_state_tree("numpy_array"))
     by_list.set_weights(model.get_weights())
@@ -300,6 +330,75 @@ def test_a_state_tree_or_a_list_of_weights_resumes_the_run():
         each.fit(IDS[8:], LABELS[8:], **QUIET)
         assert each.optimizer.diagnostics()["steps"] == each.optimizer.iterations.numpy() == 4
         assert_close(each.get_weights(), model.get_weights(), 1e-6)
+
+
+def test_weights_load_while_an_earlier_step_is_alive(tmp_path):
+    """As it is in a notebook's last traceback."""
+    model = compiled(network())
+    expected = plain_loop(weights_of(model), usual)
+    model.fit(IDS, LABELS, **QUIET)
+    model.save_weights(tmp_path / "run.weights.h5")
+    earlier = model.train_function
+    model.load_weights(tmp_path / "run.weights.h5")
+    model.fit(IDS, LABELS, **QUIET)
+    assert model.train_function is not earlier
+    assert_close(weights_of(model), expected)
+
+
+def test_a_float16_run_resumes(tmp_path, request):
+    keras.config.set_dtype_policy("mixed_float16")
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+    model = compiled(network(), compiling={"auto_scale_loss": False}, loss_scale_factor=128.0)
+    model.train_on_batch(IDS, LABELS)
+    model.save(tmp_path / "half.keras")
+    loaded = keras.saving.load_model(tmp_path / "half.keras")
+    for each in (model, loaded):
+        each.train_on_batch(IDS, LABELS)
+    assert_close(loaded.get_weights(), model.get_weights(), 1e-6)
+
+
+def test_models_that_share_an_optimizer_each_measure_their_own_loss():
+    first = compiled(network())
+    second = kj.keras.Model(first.inputs[0], keras.ops.sin(9 * first.outputs[0]))
+    second.compile(first.optimizer, first.loss)
+    params, state = weights_of(first), None
+    for model, last, size in (
+        (first, lambda z: z, 16),
+        (second, lambda z: jax.numpy.sin(9 * z), 16),
+        (first, lambda z: z, 8),
+    ):
+
+        def loss_fn(params, batch, last=last):
+            return integer_labels(last(logits_of(params, batch[0])), batch[1]).mean()
+
+        batch = IDS[:size], LABELS[:size]
+        tx = usual(loss_fn, batch)
+        params, state = make_step(tx, loss_fn, sparse=True)(params, state or tx.init(params), batch)[:2]
+        model.train_on_batch(*batch)
+    assert_close(weights_of(first), params)
+
+
+def test_an_eager_train_step_may_read_the_state_that_it_passed_on():
+    class Measuring(kj.keras.Model):
+        def train_step(self, state, data):
+            logs, after = super().train_step(state, data)
+            return logs | {"moved": abs(after[0][0] - state[0][0]).max()}, after
+
+    model = compiled(network(kind=Measuring), compiling={"run_eagerly": True})
+    before, logs = model.get_weights()[0].copy(), model.train_on_batch(IDS, LABELS, return_dict=True)
+    assert logs["moved"] == np.abs(model.get_weights()[0] - before).max() > 0
+
+
+def test_later_mistakes_are_named():
+    model = compiled(network(), loss="mse")
+    model.fit(IDS[:16], HOT[:16], **QUIET)
+    model.compile(model.optimizer, "huber")
+    with pytest.raises(ValueError, match="another kind of loss"):
+        model.fit(IDS[:16], HOT[:16], **QUIET)
+    model.compile(model.optimizer, "mse")
+    model.fit(IDS[:16], HOT[:16], **QUIET)
+    with pytest.raises(ValueError, match="shape"):
+        model.fit(HOT[:16], HOT[:16], **QUIET)
 
 
 def test_backup_and_restore_resumes_an_interrupted_fit(tmp_path):

@@ -1,7 +1,6 @@
 """Marking Keras's usual losses with their distributions, as `losses` marks optax's."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,9 +19,10 @@ def marked() -> Iterator[None]:
     plain = wrapper.call
 
     def call(loss: Any, y_true: Any, y_pred: Any) -> Any:
-        loss = copy.copy(loss)
-        loss.fn = next((ours for theirs, ours in _marked() if loss.fn is theirs), loss.fn)
-        return plain(loss, y_true, y_pred)
+        twin: Any = object.__new__(type(loss))  # `copy` would save and load it, which a user's may not bear
+        vars(twin).update(vars(loss))
+        twin.fn = next((ours for theirs, ours in _marked() if loss.fn is theirs), loss.fn)
+        return plain(twin, y_true, y_pred)
 
     wrapper.call = call
     try:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -90,6 +90,19 @@ class Model(keras.Model):
                 return
         super().make_train_function(force or self.train_function == self._first_step)
 
+    def _make_function(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Bound methods compare equal, so JAX would reuse the trace of any earlier step that is still alive.
+        return super()._make_function(functools.partial(step), *args, **kwargs)
+
+    def get_compile_config(self) -> dict[str, Any]:
+        """As in Keras, which alone would wrap a loaded optimizer under `mixed_float16`."""
+        return super().get_compile_config() | ({"auto_scale_loss": False} if self._has_kfac else {})
+
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        if self._has_kfac:  # an epoch has ended, and a callback may now assign weights
+            self.optimizer._catch_up()
+        return super()._get_metrics_result_or_logs(logs)
+
     def load_own_variables(self, store: Any) -> None:
         """Keras calls it."""
         super().load_own_variables(store)
@@ -99,8 +112,10 @@ class Model(keras.Model):
     def set_state_tree(self, state_tree: dict[str, Any]) -> None:
         """As in Keras, which alone would pass over the variables that K-FAC has not made yet."""
         others = dict(state_tree.get("optimizer_variables", {}))
-        count = sum(key.startswith(PREFIX) for key in others)
-        if arrays := [others.pop(f"{PREFIX}{index}") for index in range(count * self._has_kfac)]:
+        keys = itertools.takewhile(others.__contains__, (f"{PREFIX}{index}" for index in itertools.count()))
+        if self._has_kfac and (arrays := [others.pop(key) for key in keys]):
+            # The rest go by the optimizer's name, which Keras numbers anew.
+            others = {"/".join([self.optimizer.name, *key.split("/")[1:]]): x for key, x in others.items()}
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
             self.optimizer._state.open(arrays)
@@ -129,17 +144,19 @@ class Model(keras.Model):
             self.train_function(state, peeked)
         except _FirstBatch as batch:
             weights, rest = self._by_name([*trained, *others])
-            self.optimizer._start(self._marked_loss, weights, (rest, *batch.args))
+            update = self.optimizer._start(self._marked_loss, weights, (rest, *batch.args))
         else:
             self.optimizer.apply()
         finally:
             self.train_function = self._first_step
-        self._compiled_step = jax.jit(functools.partial(Model._step, self), donate_argnums=0, inline=True)
+        donated = (0,) if type(self).train_step is Model.train_step else ()  # a subclass may read it again
+        step = functools.partial(Model._step, self, update)
+        self._compiled_step = jax.jit(step, donate_argnums=donated, inline=True)
         self.make_train_function()
         own = [variable.value for variable in self.optimizer.variables]
         return self.train_function((trained, others, own, metrics), iterator)
 
-    def _step(self, state: Any, data: Any) -> tuple[Any, Any]:
+    def _step(self, update: Callable[..., Any], state: Any, data: Any) -> tuple[Any, Any]:
         (trained, others, own, metrics), optimizer = state, self.optimizer
         weights, rest = self._by_name([*trained, *others])
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -152,7 +169,7 @@ class Model(keras.Model):
         differentiated = sparse_value_and_grad(scaled_loss, has_aux=True)
         (_, (loss, y_pred, others, metrics)), grads = differentiated(named, fixed, metrics, data)
         with keras.StatelessScope([*zip(optimizer.variables, own, strict=True)]):
-            trained = optimizer._step(grads, weights, (rest, data))
+            trained = optimizer._step(update, grads, weights, (rest, data))
             own = [variable.value for variable in optimizer.variables]
         logs, metrics = self._update_metrics_variables(metrics, loss, x, y, y_pred, sample_weight)
         return logs, (trained, others, own, metrics)

@@ -43,13 +43,15 @@ class Optimizer(keras.optimizers.Optimizer):
 
     Its state is made at the first step, as that depends on how the model uses its weights. `save`,
     `save_weights` and the checkpoint callbacks store it. Import this package before `load_model`.
+    As with any optimizer, `save` leaves out dropout's random state, so a resumed run draws other masks.
 
     Args:
         learning_rate: As for `kfac`: a float, or a schedule from `keras.optimizers.schedules`.
         **options: Those of `kfac` from `momentum` on, but for `has_aux`, `example_params` and `axis_name`;
             and those of every Keras optimizer, such as `use_ema` and `gradient_accumulation_steps`.
             Options by parameter go by the paths that `Model.describe` shows.
-            `use_ema` costs a table's rows in the batch alone, unless `ema_overwrite_frequency` is set.
+            `use_ema` costs a table's rows in the batch alone, unless `ema_overwrite_frequency` is set. So a
+            row that you assign within an epoch enters the average as if it had changed at its last lookup.
             Under `mixed_float16`, set `loss_scale_factor` and compile with `auto_scale_loss=False`.
     """
 
@@ -111,8 +113,8 @@ class Optimizer(keras.optimizers.Optimizer):
             raise ValueError("The optimizer has both a `mask` and `exclude_from_weight_decay`. Use one.")
         return options | {"mask": dict(zip(self._state.names, decays, strict=True))}
 
-    def _start(self, loss_fn: Callable[..., Any], weights: Leaves, batch: PyTree) -> None:
-        """Makes the transformation and its state. `weights` holds the frozen ones too."""
+    def _start(self, loss_fn: Callable[..., Any], weights: Leaves, batch: PyTree) -> Callable[..., Any]:
+        """Makes the state, and gives one model's update. `weights` holds the frozen ones too."""
         shapes = jax.eval_shape(lambda x: x, weights)
         options: Any = self._options() | {"weight_decay": self.weight_decay or 0.0, "example_params": shapes}
 
@@ -123,7 +125,7 @@ class Optimizer(keras.optimizers.Optimizer):
         tx = optax.chain(self._clipping(), tx)
         tx = accumulate(tx, self.gradient_accumulation_steps) if self.gradient_accumulation_steps else tx
         self._state.settle(tx.init({name: weights[name] for name in self._state.names}))
-        self._update = tx.update
+        return tx.update
 
     def _clipping(self) -> optax.GradientTransformation:
         def by_own_norm(gradient: Any) -> Any:
@@ -135,12 +137,12 @@ class Optimizer(keras.optimizers.Optimizer):
             return lazy(optax.clip_by_global_norm(self.global_clipnorm))
         return lazy(optax.clip(self.clipvalue)) if self.clipvalue else optax.identity()
 
-    def _step(self, grads: Leaves, weights: Leaves, batch: PyTree) -> list[Any]:
+    def _step(self, update: Callable[..., Any], grads: Leaves, weights: Leaves, batch: PyTree) -> list[Any]:
         """The next trained weights. It assigns its own variables, so it belongs in a `StatelessScope`."""
         trained, rate = {name: weights[name] for name in self._state.names}, self.learning_rate
         if self.loss_scale_factor:
             grads = {name: gradient / self.loss_scale_factor for name, gradient in grads.items()}
-        updates, state = self._update(
+        updates, state = update(
             grads,
             self._state.value(),
             trained,
@@ -173,8 +175,8 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def _catch_up(self) -> None:
         """Brings the averages of idle rows up to date."""
-        now = self._iterations.value
         for index, steps in enumerate(self._average_steps if self.built else ()):
+            now = self._iterations.value
             values, weight = self._averages[index], self._trainable_variables[index]
             values.assign(Average(values.value, steps.value).now(weight.value, now, self.ema_momentum))
             steps.assign(jnp.full_like(steps.value, now))

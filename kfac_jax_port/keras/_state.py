@@ -20,9 +20,7 @@ class State:
 
     def __init__(self) -> None:
         self.names: list[str] = []  # of the trained weights. Stored ones stay, as Keras numbers layers anew
-        self.variables: list[
-            keras.Variable
-        ] = []  # those names and the leaves' paths as JSON, then the leaves
+        self.variables: list[keras.Variable] = []  # JSON of the names and the leaves' paths; the leaves
         self.structure: Any = None
 
     def settle(self, like: PyTree) -> None:
@@ -32,7 +30,13 @@ class State:
             header, *leaves = (variable.value for variable in self.variables)
             for (*above, last), leaf in zip(_read(header)["paths"], leaves, strict=True):
                 functools.reduce(lambda x, key: x.setdefault(key, {}), above, stored)[last] = leaf
-            like = migrate(stored, like)
+            try:
+                like = migrate(stored, like)
+            except ValueError as error:
+                raise ValueError(
+                    "The optimizer's state was made for other layers, options or another kind of loss. "
+                    "Compile the model with a new `kfac_jax_port.keras.Optimizer`."
+                ) from error
         paths, leaves = zip(*parts_and_leaves(like), strict=True)
         header = np.frombuffer(json.dumps({"names": self.names, "paths": paths}).encode(), np.uint8)
         self.variables, self.structure = _variables([header, *leaves]), jax.tree.structure(like)
