@@ -33,10 +33,9 @@ class _Finder:
 
             def run_and_register(module: ModuleType) -> None:
                 run(module)
-                for register in (
-                    self.waiting[name] if module.__name__ == name else ()
-                ):  # loaders may be shared
-                    register(module)
+                if module.__name__ == name:  # loaders may be shared
+                    for register in self.waiting[name]:
+                        register(module)
 
             spec.loader.exec_module = run_and_register
         return spec
