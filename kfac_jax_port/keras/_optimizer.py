@@ -177,6 +177,8 @@ class Optimizer(keras.optimizers.Optimizer):
         """Brings the averages of idle rows up to date."""
         for index, steps in enumerate(self._average_steps if self.built else ()):
             now = self._iterations.value
+            if now and (steps.value == now).all():  # Keras reads the averages several times in a row
+                continue
             values, weight = self._averages[index], self._trainable_variables[index]
             values.assign(Average(values.value, steps.value).now(weight.value, now, self.ema_momentum))
             steps.assign(jnp.full_like(steps.value, now))
@@ -194,7 +196,8 @@ class Optimizer(keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: list[keras.Variable]) -> None:
         """As in Keras."""
         super().finalize_variable_values(var_list)
-        self._catch_up()  # into new arrays: one that a weight shares could not be donated
+        for average in self._averages if self.use_ema else ():
+            average.assign(jnp.copy(average.value))  # an array that a weight shares could not be donated
 
     def set_weights(self, weights: list[Any]) -> None:
         """As in Keras: the values of another such optimizer's `variables`, once that has taken a step."""
