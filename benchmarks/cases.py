@@ -1,7 +1,7 @@
 """Small made-up problems on which a careless step goes wrong, for the tests and `benchmarks.constants`."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ class Case(NamedTuple):
     batches: Any  # stacked on their first axis
     score: Callable[[Any], Any]  # of the parameters after each step, stacked likewise
     decays: bool = True  # whether the rate does
+    options: Mapping[str, Any] = {}  # for `kj.kfac`
 
     @property
     def example(self) -> Any:
@@ -49,15 +50,15 @@ class Case(NamedTuple):
         return path, state
 
 
-def _at_end(score: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def at_end(score: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda path: score(jax.tree.map(lambda x: x[-1], path))
 
 
-def _mlp(rng: np.random.Generator, *widths: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def mlp(rng: np.random.Generator, *widths: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(rng.normal(0, m**-0.5, (m, n)), np.zeros(n)) for m, n in itertools.pairwise(widths)]
 
 
-def _apply(layers: Any, x: Any, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def apply_mlp(layers: Any, x: Any, activation: Callable[[jax.Array], jax.Array]) -> jax.Array:
     for kernel, bias in layers[:-1]:
         x = activation(x @ kernel + bias)
     return x @ layers[-1][0] + layers[-1][1]
@@ -77,7 +78,7 @@ def clicks(share: float, seed: int = 0) -> Case:
         lambda p, batch: _bernoulli(p["table"][batch[0]] + p["bias"], batch[1]).mean(),
         {"table": np.zeros(500), "bias": np.zeros(())},
         (ids, np.float32(clicked)),
-        _at_end(lambda p: jax.nn.sigmoid(p["table"] + p["bias"]).mean() / clicked.mean()),
+        at_end(lambda p: jax.nn.sigmoid(p["table"] + p["bias"]).mean() / clicked.mean()),
     )
 
 
@@ -90,14 +91,14 @@ def clicks_under_an_mlp(share: float, seed: int = 0, widths: tuple[int, ...] = (
 
     def logits(p: Any, ids: Any) -> jax.Array:
         rows = jnp.concatenate([p["users"][ids[:, 0]], p["items"][ids[:, 1]]], 1)
-        return _apply(p["layers"], rows, jax.nn.relu)[:, 0]
+        return apply_mlp(p["layers"], rows, jax.nn.relu)[:, 0]
 
     tables = {"users": rng.normal(0, 0.05, (500, 8)), "items": rng.normal(0, 0.05, (200, 8))}
     return Case(
         lambda p, batch: _bernoulli(logits(p, batch[0]), batch[1]).mean(),
-        tables | {"layers": _mlp(rng, *widths)},
+        tables | {"layers": mlp(rng, *widths)},
         (ids, np.float32(clicked)),
-        _at_end(lambda p: jax.nn.sigmoid(logits(p, ids.reshape(-1, 2))).mean() / clicked.mean()),
+        at_end(lambda p: jax.nn.sigmoid(logits(p, ids.reshape(-1, 2))).mean() / clicked.mean()),
     )
 
 
@@ -108,13 +109,13 @@ def rare_positives(share: float, seed: int = 0) -> Case:
     best = optax.sigmoid_binary_cross_entropy(jax.scipy.special.logit(chances), chances).mean()
 
     def loss_fn(p: Any, batch: Any) -> jax.Array:
-        return _bernoulli(_apply(p["layers"], p["table"][batch[0]], jnp.tanh)[:, 0], batch[1]).mean()
+        return _bernoulli(apply_mlp(p["layers"], p["table"][batch[0]], jnp.tanh)[:, 0], batch[1]).mean()
 
     return Case(
         loss_fn,
-        {"table": rng.normal(0, 0.3, (20, 4)), "layers": _mlp(rng, 4, 8, 1)},
+        {"table": rng.normal(0, 0.3, (20, 4)), "layers": mlp(rng, 4, 8, 1)},
         (ids, np.float32(rng.random(ids.shape) < chances[ids])),
-        _at_end(lambda p: loss_fn(p, (np.arange(20), chances)) / best),
+        at_end(lambda p: loss_fn(p, (np.arange(20), chances)) / best),
     )
 
 
@@ -126,16 +127,16 @@ def noisy_labels(share: float, seed: int = 0) -> Case:
     chances = (1 - share) * np.eye(3)[np.arange(30) % 3] + share / 3
 
     def logits(p: Any, ids: Any) -> jax.Array:
-        return _apply(p["layers"], p["table"][ids], jax.nn.relu)
+        return apply_mlp(p["layers"], p["table"][ids], jax.nn.relu)
 
     def loss(logits: Any) -> jax.Array:
         return optax.softmax_cross_entropy(logits, chances).mean()
 
     return Case(
         lambda p, batch: _categorical(logits(p, batch[0]), batch[1]).mean(),
-        {"table": rng.normal(0, 0.3, (30, 8)), "layers": _mlp(rng, 8, 16, 3)},
+        {"table": rng.normal(0, 0.3, (30, 8)), "layers": mlp(rng, 8, 16, 3)},
         (ids, labels),
-        _at_end(lambda p: loss(logits(p, np.arange(30))) / loss(np.log(chances))),
+        at_end(lambda p: loss(logits(p, np.arange(30))) / loss(np.log(chances))),
     )
 
 
@@ -152,7 +153,7 @@ def small_tied_table(spread: float, seed: int = 0) -> Case:
         loss_fn,
         rng.normal(0, spread, (500, 32)),
         items[:300],
-        _at_end(lambda p: loss_fn(p, fresh) / np.log(50)),
+        at_end(lambda p: loss_fn(p, fresh) / np.log(50)),
     )
 
 
@@ -162,14 +163,14 @@ def small_layers_without_biases(spread: float, seed: int = 0) -> Case:
 
     def loss_fn(p: Any, ids: Any) -> jax.Array:
         layers = [(kernel, 0) for kernel in p["kernels"]]
-        return _categorical(_apply(layers, p["table"][ids], jax.nn.relu), ids % 32).mean()
+        return _categorical(apply_mlp(layers, p["table"][ids], jax.nn.relu), ids % 32).mean()
 
     params = {"table": rng.normal(0, spread, (200, 32)), "kernels": list(rng.normal(0, spread, (4, 32, 32)))}
     return Case(
         loss_fn,
         params,
         rng.integers(0, 200, (300, 128)),
-        _at_end(lambda p: loss_fn(p, np.arange(200)) / np.log(32)),
+        at_end(lambda p: loss_fn(p, np.arange(200)) / np.log(32)),
     )
 
 
@@ -184,7 +185,7 @@ def unlike_features(times: float, seed: int = 0, form: str = "kernel") -> Case:
         return kj.losses.l2_loss(sums + p["b"], batch[1]).mean()
 
     params, batches = {"w": np.zeros(4), "b": np.zeros(())}, tuple(np.stack([x] * 300) for x in batch)
-    return Case(loss_fn, params, batches, _at_end(lambda p: loss_fn(p, batch) / loss_fn(params, batch)))
+    return Case(loss_fn, params, batches, at_end(lambda p: loss_fn(p, batch) / loss_fn(params, batch)))
 
 
 def rare_output(share: float, seed: int = 0) -> Case:
@@ -196,10 +197,10 @@ def rare_output(share: float, seed: int = 0) -> Case:
     )
     labels = np.asarray(rng.random(chances.shape) < chances, np.float32)
     return Case(
-        lambda p, batch: _bernoulli(_apply(p, batch[0], jnp.tanh), batch[1]).mean(),
-        _mlp(rng, 6, 3),
+        lambda p, batch: _bernoulli(apply_mlp(p, batch[0], jnp.tanh), batch[1]).mean(),
+        mlp(rng, 6, 3),
         (x, labels),
-        _at_end(lambda p: jax.nn.sigmoid(_apply(p, x, jnp.tanh))[..., 0].mean() / labels[..., 0].mean()),
+        at_end(lambda p: jax.nn.sigmoid(apply_mlp(p, x, jnp.tanh))[..., 0].mean() / labels[..., 0].mean()),
     )
 
 
@@ -218,7 +219,7 @@ def corrupt_batch(size: float, seed: int = 0) -> Case:
         _regression,
         np.zeros((8, 4)),
         (x, y),
-        _at_end(lambda w: _regression(w, clean) / _regression(truth, clean)),
+        at_end(lambda w: _regression(w, clean) / _regression(truth, clean)),
     )
 
 
@@ -246,7 +247,7 @@ def faint_feature(size: float, seed: int = 0) -> Case:
         _regression,
         np.zeros((8, 4)),
         (x, y),
-        _at_end(lambda w: _regression(w, fresh) / _regression(truth, fresh)),
+        at_end(lambda w: _regression(w, fresh) / _regression(truth, fresh)),
     )
 
 

@@ -13,6 +13,7 @@ from kfac_jax_port._offload import offload
 from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.describe import Description, describe
 from kfac_jax_port._optimizer.diagnostics import diagnostics
+from kfac_jax_port._optimizer.rates import schedule
 from kfac_jax_port._optimizer.transforms import kfac, scale_by_kfac
 from kfac_jax_port._rows.average import averaged, track_average
 from kfac_jax_port._rows.layout import RowLayout
@@ -44,6 +45,7 @@ __all__ = [
     "migrate",
     "offload",
     "scale_by_kfac",
+    "schedule",
     "sparse",
     "sparse_value_and_grad",
     "track_average",

@@ -109,7 +109,7 @@ class Optimizer(nnx.Optimizer):
     Examples:
         >>> model, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jnp.eye(2)
         >>> loss_fn = lambda model, x: losses.l2_loss(model(x)).mean()
-        >>> optimizer, before = Optimizer(model, 0.03, loss_fn, x), loss_fn(model, x)
+        >>> optimizer, before = Optimizer(model, schedule(10), loss_fn, x), loss_fn(model, x)
         >>> _ = optimizer.update(model, nnx.grad(loss_fn)(model, x), batch=x)
         >>> bool(loss_fn(model, x) < before)
         True

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.data import DataError
-from benchmarks.suite import plots, report, store, tasks, tuning, untuned
+from benchmarks.suite import plots, report, store, tasks, tuning
 from benchmarks.suite.measure import measure
-from benchmarks.suite.optimizers import LABELS
 from benchmarks.suite.task import Task
 
 _log = functools.partial(print, flush=True)
@@ -26,8 +25,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--tune",
         nargs="*",
-        choices=LABELS,
-        help="instead of timing, tune these optimizers (default: all)",
+        choices=tuning.START,
+        help="instead of timing, tune these baselines (default: all)",
     )
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.tasks if name not in tasks.TASKS]:
@@ -36,25 +35,20 @@ def _arguments() -> argparse.Namespace:
 
 
 def _tune(chosen: list[Task], arguments: argparse.Namespace) -> None:
-    optimizers, cache = arguments.tune or list(LABELS), arguments.out / "trials"
+    optimizers, cache = arguments.tune or list(tuning.START), arguments.out / "trials"
     for task in chosen:
         tuning.tune(task, optimizers, arguments.settings, cache, _log)
-    if not arguments.tasks:
-        for optimizer in (name for name in untuned.OPTIMIZERS if name in optimizers):
-            untuned.tune(chosen, optimizer, arguments.settings, cache, _log)
     _log(f"Stored in {arguments.settings}. Run again without --tune to time them.")
 
 
 def _replay(chosen: list[Task], path: Path, folder: Path) -> None:
-    settings = {task.name: store.settings(task, (*task.baselines, "kfac"), path) for task in chosen}
-    stored, kept = store.read(path).get(untuned.SECTION, {}), folder / "unfinished-replay"
-    common = {name: stored[name] for name in untuned.OPTIMIZERS if name in stored}
-    measurements = []
+    settings = {task.name: store.settings(task, task.baselines, path) for task in chosen}
+    kept, measurements = folder / "unfinished-replay", []
     for number, task in enumerate(chosen, 1):
         _log(f"Task {number} of {len(chosen)}")
-        measurements.append(measure(task, settings[task.name], common, kept, _log))
-        tables = report.write(measurements, common, folder)
-    plots.write(measurements, settings, folder)
+        measurements.append(measure(task, settings[task.name], kept, _log))
+        tables = report.write(measurements, folder)
+    plots.write(measurements, folder)
     shutil.rmtree(kept)  # so that the next replay times afresh
     _log(f"\n{tables}\n\nWrote suite.md, suite.json and suite-*.png in {folder}")
 

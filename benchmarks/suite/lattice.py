@@ -8,7 +8,7 @@ from benchmarks.suite import search
 from benchmarks.suite.optimizers import MOMENTUM, Setting
 from benchmarks.suite.task import Task
 
-DEFAULT_RATE = 0.03
+_MIDDLE_RATE = 0.03
 
 
 class _Axis(NamedTuple):
@@ -17,25 +17,23 @@ class _Axis(NamedTuple):
 
 
 _AXES = {
-    "rate": _Axis(lambda i: DEFAULT_RATE * 2.0**i),
+    "rate": _Axis(lambda i: _MIDDLE_RATE * 2.0**i),
     "table_scale": _Axis(lambda i: 3.0**i),
     "momentum": _Axis(lambda i: max(0.0, round(1 - 0.1 * 2**i, 6)), range(-5, 5)),
     "beta2": _Axis(lambda i: 1 - 0.001 * 10**i, range(3)),  # a longer memory than 0.999's outlasts every run
     "decoder_scale": _Axis(lambda i: 3.0**i),
-    "power": _Axis(lambda i: 8 * 4.0**i, range(-1, 6)),  # the last is as good as no average
     "weight_decay": _Axis(lambda i: 2.0**i, range(-8, 7)),
 }
 
 
 def fields(task: Task, optimizer: str) -> list[str]:
-    """The fields of a `Setting` that are searched for this optimizer on this task."""
+    """The fields of a `Setting` that are searched for this baseline on this task."""
     searched = {
         "rate": True,
-        "table_scale": task.has_tables and task.has_layers and optimizer != "kfac",
+        "table_scale": task.has_tables and task.has_layers,
         "momentum": optimizer in MOMENTUM,
         "beta2": optimizer in ("adam", "muon", "soap"),
-        "decoder_scale": "decoder" in task.roles and optimizer != "kfac",
-        "power": task.is_stream and task.open_ended,  # the data drift, so the usual average may lag
+        "decoder_scale": "decoder" in task.roles,
         "weight_decay": task.decays,
     }
     return [name for name, wanted in searched.items() if wanted]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import ladder, store, untuned
+from benchmarks.suite import ladder, store
 from benchmarks.suite.ladder import Cost, Ladder
 from benchmarks.suite.optimizers import Setting
 from benchmarks.suite.runner import Point, Runner, runners
@@ -50,24 +50,22 @@ class Measurement:
     results: dict[str, Result]  # by form
     costs: dict[str, list[Cost | None]]  # in a race, by baseline's form: K-FAC's to reach its loss, a seed
     ends: list[Point]  # of K-FAC's runs of each length, on the first seed
-    untuned: dict[str, float]  # by optimizer: the first seed's loss at its one setting for the whole suite
 
 
 def measure(
     task: Task,
     settings: dict[str, Any],
-    common: dict[str, Any],
     kept: Path,
     log: Callable[[str], None] = print,
 ) -> Measurement:
-    """`common` holds the untuned settings. The result stays in the folder `kept`, to resume from."""
+    """The result stays in the folder `kept`, to resume from."""
     forms = runners(task, (*task.baselines, "kfac"))
-    inputs = repr((task.steps, settings, common, [*map(store.fingerprint, forms.values())]))
+    inputs = repr((task.steps, settings, [*map(store.fingerprint, forms.values())]))
     path = kept / f"{task.name}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}.pickle"
     if path.exists():
         log(f"{task.name}: kept from an interrupted replay")
         return pickle.loads(path.read_bytes())
-    measurement = _measure(task, forms, settings, common, log)
+    measurement = _measure(task, forms, settings, log)
     store.replace(path, pickle.dumps(measurement))
     return measurement
 
@@ -76,7 +74,6 @@ def _measure(
     task: Task,
     forms: dict[str, Runner],
     settings: dict[str, Any],
-    common: dict[str, Any],
     log: Callable[[str], None],
 ) -> Measurement:
     def show(form: str, seed: int, steps: int, end: Point) -> None:
@@ -121,14 +118,6 @@ def _measure(
 
     results = {form: result(form, runner) for form, runner in forms.items()}
 
-    def untuned_loss(name: str) -> float:
-        setting = untuned.on_task(Setting.of(name, common[name]), task, name)
-        if setting == results[name].setting:
-            return results[name].losses[0]
-        run = forms[name](steps=task.steps, seed=SEEDS[0], **setting._asdict())
-        show(f"untuned {name}", SEEDS[0], task.steps, run)
-        return run.loss
-
     first = seeds[0]["kfac"]
     return Measurement(
         task.name,
@@ -139,5 +128,4 @@ def _measure(
         results,
         costs={form: costs(form) for form in rivals},
         ends=[*map(first.point, sorted(first.runs))],
-        untuned={name: untuned_loss(name) for name in common if name in forms and not task.open_ended},
     )

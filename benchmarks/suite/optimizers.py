@@ -1,7 +1,7 @@
-"""The baselines, and the schedule that every optimizer follows. All numbers may be traced."""
+"""The baselines, and the schedule that they follow. All numbers may be traced."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,22 @@ from jax.typing import ArrayLike
 from benchmarks.suite.soap import scale_by_soap
 from benchmarks.suite.task import Params, role
 
-LABELS = {"adam": "Adam", "adagrad": "Adagrad", "muon": "Muon", "soap": "SOAP", "sgd": "SGD", "kfac": "K-FAC"}
-MOMENTUM = {"adam": 0.9, "muon": 0.95, "soap": 0.95, "sgd": 0.9}  # the usual ones; the others have none
+LABELS = {
+    "adam": "Adam",
+    "adagrad": "Adagrad",
+    "muon": "Muon",
+    "muon+adagrad": "Muon+Adagrad",
+    "soap": "SOAP",
+    "sgd": "SGD",
+    "kfac": "K-FAC",
+}
+MOMENTUM = {
+    "adam": 0.9,
+    "muon": 0.95,
+    "muon+adagrad": 0.95,
+    "soap": 0.95,
+    "sgd": 0.9,
+}  # the usual ones; the others have none
 _WARMUP = 5  # steps, where the length is unknown
 
 
@@ -23,15 +37,14 @@ def label(form: str) -> str:
 
 
 class Setting(NamedTuple):
-    """What is tuned. Of K-FAC, that is the rate, and any weight decay or power that a task searches."""
+    """What is tuned. K-FAC has only `rate`, which is the `scale` of its schedule, and 1 untuned."""
 
     rate: Any
     table_scale: Any = 1.0  # the tables' rate over `rate`
     momentum: Any = 0.0
     beta2: Any = 0.999  # Adam's, also where it serves Muon or SOAP
     decoder_scale: Any = 1.0  # the decoder's rate over `rate`
-    power: Any = 8.0  # of the average, where the length is unknown
-    weight_decay: Any = 0.0  # times `rate`, for the tables and the decoder too, as K-FAC has it
+    weight_decay: Any = 0.0  # times `rate`, for the tables and the decoder too
 
     @classmethod
     def of(cls, optimizer: str, values: dict[str, Any]) -> "Setting":
@@ -97,6 +110,7 @@ _DIRECTIONS: dict[str, Callable[[Setting], optax.GradientTransformation]] = {
     "adam": _adam,
     "adagrad": _adagrad,
     "muon": _muon,
+    "muon+adagrad": _muon,
     "soap": _soap,
     "sgd": lambda setting: optax.trace(setting.momentum, nesterov=True),
 }
@@ -106,19 +120,21 @@ def baseline(
     name: str,
     setting: Setting,
     steps: ArrayLike | None,
-    decaying: Collection[str] = (),
+    decays: bool = False,
     large_tables: bool = False,
 ) -> optax.GradientTransformation:
-    """The optimizer `name`, with a rate of their own for the tables and the decoder. `decaying` are roles."""
+    """The optimizer `name`, with a rate of their own for the tables and the decoder."""
     # Muon's authors advise this. SOAP diverges on idle rows, whose two moments a new basis sets at odds.
-    on_adam = {"muon": ("table", "decoder"), "soap": ("table",) * large_tables}.get(name, ())
+    others = {
+        "muon": {"table": _beside, "decoder": _beside},
+        "muon+adagrad": {"table": _adagrad, "decoder": _beside},
+        "soap": {"table": _beside} if large_tables else {},
+    }.get(name, {})
 
     def part(role: str, scale: Any) -> optax.GradientTransformation:
         rate = setting.rate * scale
-        direction = _beside if role in on_adam else _DIRECTIONS[name]
-        decay = (
-            optax.add_decayed_weights(setting.weight_decay / scale) if role in decaying else optax.identity()
-        )
+        direction = others.get(role, _DIRECTIONS[name])
+        decay = optax.add_decayed_weights(setting.weight_decay / scale) if decays else optax.identity()
         return optax.chain(direction(setting), decay, optax.scale_by_learning_rate(schedule(rate, steps)))
 
     def roles(params: Params) -> Params:

@@ -1,19 +1,21 @@
-"""The plots: loss against steps, seconds and rate, and the speed-ups."""
+"""The plots: loss against steps and seconds, and the speed-ups."""
 
 import math
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.suite.measure import Measurement
-from benchmarks.suite.optimizers import LABELS, Setting, label
+from benchmarks.suite.optimizers import LABELS, label
 from benchmarks.suite.runner import Point
 from benchmarks.suite.summary import spread, summarize
 
-_COLOURS = dict(zip(LABELS, ("#0072b2", "#009e73", "#cc79a7", "#e6b800", "#777777", "#d55e00"), strict=True))
+_COLOURS = dict(
+    zip(LABELS, ("#0072b2", "#009e73", "#cc79a7", "#7b3294", "#e6b800", "#777777", "#d55e00"), strict=True)
+)
 
 
 class Curve(NamedTuple):
@@ -66,21 +68,6 @@ def training(title: str, curves: list[Curve], path: Path) -> None:
     _save(figure, path)
 
 
-def _rates(axes: Axes, task: str, settings: dict[str, Any]) -> None:
-    settings = {name: settings[name] for name in LABELS if name in settings}
-    for optimizer, tuned in settings.items():
-        # A diverged trial leaves a gap.
-        others = list(Setting.of(optimizer, tuned)[1:])
-        trials = [(rate, loss or math.nan) for rate, *rest, loss in tuned["trials"] if rest == others]
-        axes.semilogx(*zip(*trials, strict=True), "o-", color=_COLOURS[optimizer], label=LABELS[optimizer])
-    best = [min(loss for *_, loss in tuned["trials"] if loss is not None) for tuned in settings.values()]
-    highest = min(axes.get_ylim()[1], 1.5 * max(best))
-    _finish(axes, task, "rate (all else at its best)", min(best), highest)
-    axes.set_xscale("log", subs=[3])
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("{x:g}")
-
-
 def _speedups(measurements: list[Measurement], path: Path) -> None:
     figure = Figure(figsize=(7, 1.2 + 0.38 * len(measurements)), dpi=110, layout="constrained")
     axes = figure.add_subplot()
@@ -104,14 +91,11 @@ def _speedups(measurements: list[Measurement], path: Path) -> None:
     figure.savefig(path)
 
 
-def write(measurements: list[Measurement], settings: dict[str, Any], folder: Path) -> None:
-    """Writes suite-steps.png, suite-seconds.png, suite-rates.png and suite-speedups.png."""
-    for x in ("steps", "seconds", "rates"):
+def write(measurements: list[Measurement], folder: Path) -> None:
+    """Writes suite-steps.png, suite-seconds.png and suite-speedups.png."""
+    for x in ("steps", "seconds"):
         figure, panels = _panels(len(measurements))
         for axes, m in zip(panels, measurements, strict=True):
-            if x == "rates":
-                _rates(axes, m.task, settings[m.task])
-                continue
             curves = [Curve(form, own.curve) for form, own in m.results.items()]
             curves.append(Curve("kfac", m.ends, are_ends=True))
             _curves(axes, m.task, curves, x)

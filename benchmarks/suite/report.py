@@ -7,7 +7,6 @@ import platform
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,10 +24,8 @@ _FIELDS = {
     "momentum": "momentum",
     "beta2": "β₂",
     "decoder_scale": "decoder ×",
-    "power": "power",
     "weight_decay": "weight decay",
 }
-_OF_KFAC = ("rate", "power", "weight_decay")  # the others stay at its own defaults
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -96,28 +93,8 @@ def _budget_row(m: Measurement) -> list[str]:
         _loss(theirs),
         _loss(ours),
         summary.verdict,
-        f"{ours.setting.rate:.2g}",
         f"{m.metric} " + " / ".join(f"{statistics.fmean(own.metrics):.4g}" for own in (theirs, ours)),
     ]
-
-
-def _untuned(measurements: list[Measurement], common: dict[str, Any]) -> str:
-    def cell(m: Measurement, name: str) -> str:
-        loss = m.untuned.get(name)
-        return "" if loss is None else f"**{loss:.4f}**" if loss == min(m.untuned.values()) else f"{loss:.4f}"
-
-    def wins(name: str) -> str:
-        lower = [
-            m.untuned["kfac"] < m.untuned[name] for m in measurements if {"kfac", name} <= set(m.untuned)
-        ]
-        return f"{sum(lower)} of {len(lower)}" if name != "kfac" else ""
-
-    rows = [[m.task, *(cell(m, name) for name in common)] for m in measurements if m.untuned]
-    rows.append(["K-FAC is lower on", *map(wins, common)])
-    for field, title in _FIELDS.items():
-        if any(field in own for own in common.values()):
-            rows.append([title, *(f"{own[field]:.3g}" if field in own else "" for own in common.values())])
-    return table(["task", *map(label, common)], rows)
 
 
 def _costs(measurements: list[Measurement]) -> str:
@@ -152,10 +129,7 @@ def _runs(m: Measurement) -> str:
     rows = [
         [
             label(form),
-            *(
-                f"{value:.3g}" if form != "kfac" or name in _OF_KFAC else ""
-                for name, value in own.setting._asdict().items()
-            ),
+            *(f"{value:.3g}" * (form != "kfac") for value in own.setting),
             _mean(own.seconds, ".3f"),
             _loss(own),
             _mean(own.metrics, ".4f"),
@@ -166,11 +140,11 @@ def _runs(m: Measurement) -> str:
     return f"## {m.task}\n\n" + table(header, rows)
 
 
-def write(measurements: list[Measurement], common: dict[str, Any], folder: Path) -> str:
+def write(measurements: list[Measurement], folder: Path) -> str:
     """Writes suite.md and suite.json, and returns the tables that sum them up."""
-    header = ["task", "steps × batch", "best baseline", "its loss", "K-FAC's loss", "which is", "at rate"]
+    header = ["task", "steps × batch", "best baseline", "its loss", "K-FAC's loss", "which is"]
     sections = [
-        f"# K-FAC against tuned baselines\n\nOn {machine()}. ± is the standard deviation over the seeds.",
+        f"# Untuned K-FAC against tuned baselines\n\nOn {machine()}. ± is the seeds' standard deviation.",
         "## Times fewer steps / seconds to reach a baseline's final loss",
         _speedups(measurements),
         "Above 1, K-FAC is ahead. Means are geometric. After <, a seed missed the loss at every length,\n"
@@ -184,11 +158,6 @@ def write(measurements: list[Measurement], common: dict[str, Any], folder: Path)
         "## Ms a step / seconds to compile / MB of state",
         _costs(measurements),
     ]
-    if common:
-        sections += [
-            "## Without tuning: the final loss at one setting for all",
-            _untuned(measurements, common),
-        ]
     as_dict = dataclasses.asdict
     content = {
         "machine": machine(),

@@ -1,6 +1,6 @@
 """Trains one task with one optimizer, at any rate and length, on a single compilation.
 
-For an experiment: `Runner(tasks.load("gowalla", folder), "kfac", sparse=True, damping=0.3)(0.03, 100).loss`.
+For an experiment: `Runner(tasks.load("gowalla", folder), "kfac", sparse=True, damping=0.3)(1.0, 100).loss`.
 """
 
 import dataclasses
@@ -16,11 +16,13 @@ import optax
 
 import kfac_jax_port as kj
 from benchmarks.suite import optimizers
-from benchmarks.suite.task import Batch, Params, Task, role
+from benchmarks.suite.task import Batch, Params, Task
 
 _ANY_NUMBERS = np.full(len(optimizers.Setting._fields) + 1, 0.5, np.float32)  # a setting, then the steps
 # Early stopping ends a run after so many validations that gain less than this share of the loss.
 _PATIENCE, _LEAST_GAIN = 2, 0.002
+STREAM_RATE = 0.0025  # this and the next are the manual's advice for a stream
+STREAM_OPTIONS: dict[str, Any] = {"table_scale": 5.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Runner:
             raise ValueError(f"The options {options} are K-FAC's: leave them out for {optimizer!r}.")
         self.task, self.optimizer, self.sparse, self._options = task, optimizer, sparse, options
         (self._example,) = task.batches(1, seed=0)
+        self._averages = task.open_ended and not task.is_stream  # an average lags behind drifting data
         self._init = jax.jit(lambda params, numbers: self._build(numbers).init(params))
-        self._model = jax.jit(lambda w, state: kj.averaged(state, w)) if task.open_ended else lambda w, _: w
-        self._score = jax.jit(lambda params, state, batch: task.loss(self._model(params, state), batch))
+        self._model = jax.jit(lambda w, state: kj.averaged(state, w)) if self._averages else lambda w, _: w
         params, numbers = task.initial_params(seed=0), _ANY_NUMBERS
         state = jax.eval_shape(self._init, params, numbers)
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
@@ -66,26 +68,27 @@ class Runner:
     def _build(self, numbers: jax.Array) -> Any:
         task, setting = self.task, optimizers.Setting(*numbers[:-1])
         steps = None if task.open_ended else numbers[-1]
-        if self.optimizer == "kfac":
-            decay: Any = {"weight_decay": setting.weight_decay, "mask": self._mask}
-            rate = optimizers.schedule(setting.rate, steps)
-            tx: Any = kj.kfac(
-                rate, task.loss, self._example, **(decay if task.decays else {}) | self._options
+        tx: Any
+        if self.optimizer != "kfac":
+            tx = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
+            tx = kj.lazy(tx) if self.sparse else tx
+        elif task.is_stream:
+            tx = kj.kfac(
+                STREAM_RATE * setting.rate, task.loss, self._example, **STREAM_OPTIONS | self._options
             )
         else:
-            tx = optimizers.baseline(self.optimizer, setting, steps, task.decaying, task.large_tables)
-            tx = kj.lazy(tx) if self.sparse else tx
-        return optax.chain(tx, kj.track_average(setting.power)) if task.open_ended else tx
+            options: Any = {"steps_per_epoch": task.steps_per_epoch} if task.repeats else {}
+            tx = kj.kfac(
+                kj.schedule(steps, setting.rate), task.loss, self._example, **options | self._options
+            )
+        return optax.chain(tx, kj.track_average()) if self._averages else tx
 
-    def _mask(self, params: Params) -> Params:
-        return jax.tree.map_with_path(lambda path, _: role(path) in self.task.decaying, params)
-
-    def _step(self, params: Params, state: Any, batch: Batch, numbers: jax.Array) -> tuple[Params, Any]:
+    def _step(self, params: Params, state: Any, batch: Batch, numbers: jax.Array) -> tuple[Params, Any, Any]:
         value_and_grad: Any = kj.sparse_value_and_grad if self.sparse else jax.value_and_grad
-        _, grads = value_and_grad(self.task.loss)(params, batch)
+        loss, grads = value_and_grad(self.task.loss)(params, batch)
         extra = {"batch": batch} if self.optimizer == "kfac" else {}
         updates, state = self._build(numbers).update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
+        return optax.apply_updates(params, updates), state, loss if self.task.is_stream else None
 
     def compile(self) -> Any:
         """The step. It is compiled on first use, so that resuming compiles only what is left to run."""
@@ -122,8 +125,7 @@ class Runner:
         if steps < 1:
             raise ValueError(f"steps is {steps}: give at least 1.")
         setting = optimizers.Setting.of(self.optimizer, {"rate": rate})._replace(**tuned)
-        own = optimizers.Setting(rate, power=setting.power, weight_decay=setting.weight_decay)
-        if self.optimizer == "kfac" and setting != own:
+        if self.optimizer == "kfac" and setting != optimizers.Setting(rate):
             raise ValueError(f"Give K-FAC's {tuned} to Runner(...), with its other options.")
         if setting.weight_decay and not self.task.decays:
             raise ValueError(f"{self.task.name} has no weight decay, so {tuned} is unused: set its `decays`.")
@@ -149,19 +151,17 @@ class Runner:
         batches, params = task.batches(steps, seed), task.initial_params(seed)
         step, state = self.compile(), self._init(params, numbers)
         jax.block_until_ready((batches, params, state, numbers))
-        seconds, scores, stride = 0.0, [], 1 if task.is_stream else every
-        for first in range(0, steps, stride):
-            if task.is_stream:
-                scores.append(float(self._score(params, state, batches[first])))
+        seconds, scores = 0.0, []
+        for first in range(0, steps, every):
             start = time.perf_counter()
-            for batch in batches[first : first + stride]:
-                params, state = step(params, state, batch, numbers)
+            for batch in batches[first : first + every]:
+                params, state, score = step(params, state, batch, numbers)
+                scores.append(score)
             jax.block_until_ready((params, state))
             seconds += time.perf_counter() - start
-            if (done := min(first + stride, steps)) % every == 0 or done == steps:
-                model = self._model(params, state)
-                loss = float(np.mean(scores) if scores else task.validation_loss(model))
-                yield Point(done, seconds, loss if math.isfinite(loss) else math.inf), model
+            model = self._model(params, state)
+            loss = float(np.mean(scores) if task.is_stream else task.validation_loss(model))
+            yield Point(min(first + every, steps), seconds, loss if math.isfinite(loss) else math.inf), model
 
 
 def forms(task: Task, optimizer: str) -> dict[str, bool]:
@@ -171,7 +171,8 @@ def forms(task: Task, optimizer: str) -> dict[str, bool]:
     """
     if optimizer == "kfac":
         return {"kfac": task.has_tables}
-    return {optimizer: False} | ({f"lazy {optimizer}": True} if task.large_tables else {})
+    dense = {} if task.only_lazy else {optimizer: False}
+    return dense | ({f"lazy {optimizer}": True} if task.large_tables else {})
 
 
 def runners(task: Task, names: Iterable[str]) -> dict[str, Runner]:

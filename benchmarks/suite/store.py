@@ -14,6 +14,7 @@ from benchmarks.suite.runner import Runner, forms
 from benchmarks.suite.task import Task
 
 SETTINGS = Path(__file__).parent / "settings.json"
+UNTUNED: dict[str, Any] = {"rate": 1.0, "steps": 1, "trials": [[]]}  # K-FAC's setting: one run, at any length
 
 
 class SettingsError(Exception):
@@ -45,7 +46,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[str, Any]:
-    """A task's settings by form. The optimizers `needed` must have been tuned, and for this budget."""
+    """A task's settings by form. The baselines `needed` must have been tuned, and for this budget."""
     stored = read(path).get(task.name, {})
 
     def is_stale(name: str) -> bool:
@@ -56,7 +57,7 @@ def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[s
             f"{path} has no settings of {task.name} at {task.steps} steps for: {stale}. "
             f"Run python -m benchmarks.suite {task.name} --tune {stale}"
         )
-    return stored
+    return stored | {"kfac": UNTUNED}
 
 
 def keep(path: Path, section: str, name: str, value: Any) -> None:

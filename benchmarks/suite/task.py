@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.data import DataError
+from kfac_jax_port import losses
 
 Params = Any
 Batch = dict[str, Any]
@@ -30,12 +32,13 @@ class Task:
     test_metric: Callable[[Params], Any]
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
     large_tables: bool = False  # a batch holds few of their rows, so a baseline's lazy form may be faster
-    decays: bool = False  # it is trained with weight decay
-    spares_layers: bool = False  # only its tables decay
+    only_lazy: bool = False  # its tables are so long that a dense baseline's step takes several times as long
+    decays: bool = False  # the baselines train it with weight decay
+    repeats: bool = False  # it runs for many epochs, and K-FAC is told their length
     races: bool = True  # False if baselines stop improving early: then only the final losses compare
     deep: bool = False  # it is a transformer, or has as many layers
     calibration: Callable[[Params], Any] | None = None  # a sigmoid's predicted over true, on all the data
-    open_ended: bool = False  # the length is unknown: the rate is constant, and the average is scored
+    open_ended: bool = False  # the length is unknown, so the average is scored, unless it is a stream
     checks_every: int = 0  # steps between the validations that stop it early; `steps` is then a limit
     is_stream: bool = False  # the examples keep their order, and each batch is scored before it is learned
 
@@ -60,9 +63,8 @@ class Task:
         return "other" in self.roles
 
     @property
-    def decaying(self) -> set[str]:
-        """The roles that have weight decay."""
-        return {x for x in self.roles if self.decays and (x == "table" or not self.spares_layers)}
+    def steps_per_epoch(self) -> int:
+        return round(_count(self.train) / np.prod(self.batch_shape))
 
     def batches(self, steps: int, seed: int) -> list[Batch]:
         """Epochs, on the device. A shorter run sees the first batches of a longer one."""
@@ -97,6 +99,25 @@ def on(function: Callable[[Params, Batch], jax.Array], examples: Batch) -> Calla
     """`function` compiled, on fixed examples. They stay arguments, or XLA would fold them slowly."""
     compiled, examples = jax.jit(function), jax.device_put(examples)
     return lambda params: compiled(params, examples)
+
+
+def in_groups(examples: Batch, size: int) -> Batch:
+    """The examples as rows of `size`, for a softmax over each row."""
+    return jax.tree.map(lambda column: column.reshape(-1, size, *column.shape[1:]), examples)
+
+
+def group_softmax(logits: jax.Array, log_count: jax.Array) -> jax.Array:
+    """The loss of picking each example's own item among its group's: `logits` is `(groups, size, size)`.
+
+    Popular items are drawn as negatives more often; taking their log count off the logit undoes that.
+    """
+    labels = jnp.broadcast_to(jnp.arange(logits.shape[-1]), logits.shape[:-1])
+    return losses.softmax_cross_entropy_with_integer_labels(logits - log_count[:, None, :], labels).mean()
+
+
+def log_counts(ids: np.ndarray) -> np.ndarray:
+    """For each of `ids`, the logarithm of how often it occurs."""
+    return np.log(np.bincount(ids)[ids]).astype(np.float32)
 
 
 def calibration(

@@ -1,4 +1,4 @@
-"""Tunes each optimizer at a task's budget, and K-FAC's rate at the lengths where it meets their losses.
+"""Tunes each baseline at a task's budget. K-FAC is never tuned.
 
 All of it is on one seed, which no reported figure uses.
 """
@@ -10,18 +10,18 @@ from typing import Any
 
 from benchmarks.suite import lattice, search, store
 from benchmarks.suite.optimizers import Setting
-from benchmarks.suite.runner import Runner, forms, runners
+from benchmarks.suite.runner import Runner, runners
 from benchmarks.suite.task import Task
 
 TUNING_SEED = 0
-MAIN_TASK = "flights-4096"  # of `benchmarks.flights`, where Muon too has to reach Adam's loss
+MAIN_TASK = "flights-4096"  # of `benchmarks.flights`, where Muon and Adagrad too have to reach Adam's loss
 START: dict[str, dict[str, Any]] = {
     "adam": {"rate": 0.015, "table_scale": 3, "momentum": 0.6, "beta2": 0.99, "weight_decay": 1},
     "adagrad": {"rate": 0.06, "table_scale": 3, "weight_decay": 0.25},
     "muon": {"rate": 0.03, "momentum": 0.8, "beta2": 0.99, "weight_decay": 1},
+    "muon+adagrad": {"rate": 0.015, "table_scale": 9, "momentum": 0.8, "weight_decay": 1},
     "soap": {"rate": 0.015, "momentum": 0.8, "beta2": 0.99, "weight_decay": 1},
     "sgd": {"rate": 0.00375, "weight_decay": 1},
-    "kfac": {"rate": lattice.DEFAULT_RATE, "weight_decay": 1},
 }
 
 
@@ -64,17 +64,13 @@ class Tuner:
             "trials": [[*map(_short, (*setting, tried[setting]))] for setting in sorted(tried)],
         }
 
-    def retune(self, steps: int, near: dict[str, Any]) -> dict[str, Any]:
-        """`tune`, from a setting that is nearly right. A lone rate then moves by √2, in fewer runs."""
-        if self.fields != ["rate"]:
-            return self.tune(steps, near)
-
-        def setting(index: search.Index) -> Setting:
-            return Setting(lattice.DEFAULT_RATE * 2 ** (index[0] / 2))
-
-        start = round(2 * math.log2(near["rate"] / lattice.DEFAULT_RATE))
-        best = setting(search.descend(lambda index: self.loss(setting(index), steps), (start,)))
-        return rounded({"rate": best.rate}) | {"steps": steps, "loss": round(self.loss(best, steps), 6)}
+    def tune_with_length(self, steps: int, start: dict[str, Any] | None = None) -> dict[str, Any]:
+        """`tune`, for a run that may also be a half, a quarter or an eighth as long: `length` says which."""
+        tuned: list[dict[str, Any]] = []
+        for length in (steps // 8, steps // 4, steps // 2, steps):
+            tuned.append(self.tune(length, tuned[-1] if tuned else start))
+        best = min(tuned, key=lambda own: own["loss"])
+        return best | {"steps": steps, "length": best["steps"]}
 
     def lengths(self, targets: Iterable[float], full: dict[str, Any]) -> list[dict[str, Any]]:
         """The best setting at each length on the way to the targets. `full` is the one at the budget."""
@@ -82,7 +78,7 @@ class Tuner:
 
         def loss(steps: int) -> float:
             if steps not in tuned:
-                tuned[steps] = self.retune(steps, nearest(tuned.values(), steps))
+                tuned[steps] = self.tune(steps, nearest(tuned.values(), steps))
             return tuned[steps]["loss"]
 
         for target in targets:
@@ -108,16 +104,14 @@ def tune(
     task: Task, optimizers: list[str], path: Path, cache: Path, log: Callable[[str], None] = print
 ) -> None:
     """Tunes those of `optimizers` that the task has, from their settings in `path`, and stores them there."""
-    by_length = task.races and not task.open_ended
-    for optimizer in (name for name in (*task.baselines, "kfac") if name in optimizers):
+    for optimizer in (name for name in task.baselines if name in optimizers):
         for form, runner in runners(task, [optimizer]).items():
-            chases_adam = (task.name, form) == (MAIN_TASK, "muon")
-            rivals = task.baselines if optimizer == "kfac" and by_length else ("adam",) * chases_adam
-            stored = store.settings(task, rivals, path)
-            tuner = Tuner(runner, cache, log)
-            tuned = tuner.tune(task.steps, start=stored.get(form) or stored.get(optimizer))
+            stored, tuner = store.settings(task, (), path), Tuner(runner, cache, log)
+            tune_at = tuner.tune_with_length if task.repeats and not task.open_ended else tuner.tune
+            tuned = tune_at(task.steps, stored.get(form) or stored.get(optimizer))
             log(f"{task.name} {form}: best rate {tuned['rate']:.3g}, loss {tuned['loss']}")
-            if rivals:
-                targets = (stored[own]["loss"] for name in rivals for own in forms(task, name))
-                tuned["lengths"] = tuner.lengths(targets, tuned)
+            if task.name == MAIN_TASK and form in ("adagrad", "muon"):
+                tuned["lengths"] = tuner.lengths(
+                    [store.settings(task, ["adam"], path)["adam"]["loss"]], tuned
+                )
             store.keep(path, task.name, form, tuned)

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from kfac_jax_port._optimizer.state import Entry, KfacState, entries
+from kfac_jax_port._optimizer.state import Entry, ScaleByKfacState, entries
 from kfac_jax_port._trees import name_of
 
 Path = tuple[str, ...]
 Flat = dict[Path, Any]
 
 FORMAT_1, FORMAT_2 = ("format", "kfac_format_1"), ("kfac_format_2__open_others_with_kj_migrate",)
-FORMAT_3 = KfacState._fields[:1]
+FORMAT_3 = ("kfac_format_3__open_others_with_kj_migrate",)
+FORMAT_4 = ScaleByKfacState._fields[:1]
 
 
 def below(flat: Flat, root: Path) -> Flat:

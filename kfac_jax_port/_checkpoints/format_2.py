@@ -6,16 +6,14 @@ at zero, which stands for unknown, so the first step has the size of the rate, a
 
 import json
 
-import jax
 import numpy as np
 
 from kfac_jax_port import _settings as settings
-from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_3, Flat, Reader, below, diagonal, index_of
+from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_4, Flat, Reader, below, diagonal
+from kfac_jax_port._checkpoints.format_3 import rows_of
 from kfac_jax_port._optimizer.state import Entry
 from kfac_jax_port._rows.sweep import turns
-from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.history import BlockHistory
-from kfac_jax_port._trees import name_of
 
 _TOOK_AVERAGE = {"orthogonal": "kronecker", "elementwise": "vector"}  # and the rules that they are now
 _CARRIED = ("refreshes", "age", "noise")  # of a history; its norms had other units
@@ -24,15 +22,12 @@ _CARRIED = ("refreshes", "age", "noise")  # of a history; its norms had other un
 def from_format_2(stored: Flat) -> Flat:
     if (*FORMAT_2, "value") in stored:  # NNX boxes every array
         stored = {path[:-1]: leaf for path, leaf in stored.items() if leaf is not None}
-    flat: Flat = {FORMAT_3: np.int32(3)}
+    flat: Flat = {FORMAT_4: np.int32(4)}
     for path, leaf in stored.items():
         match path:
             case ("stacks", stack, "counts", name):
-                steps, zeros = np.asarray(stored["steps",]), np.zeros_like(leaf)
-                count = np.asarray(leaf) / stored["stacks", stack, "unit"] * row_state.unit(steps, leaf.dtype)
-                flat["stacks", stack, "rows", name] = row_state.encoded(
-                    row_state.Row(count, zeros, zeros), steps
-                )
+                recent, zeros = np.asarray(leaf) / stored["stacks", stack, "unit"], np.zeros_like(leaf)
+                flat["stacks", stack, "rows", name] = rows_of(recent, zeros, zeros, int(stored["steps",]))
             case ("stacks", name, "squares"):
                 flat["stacks", name, "squares", name] = leaf
             case ("sweeps", name, "applied"):  # the sweep went through all tables in plain order
@@ -66,7 +61,7 @@ def _added(stored: Flat, entry: Entry) -> Flat:
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros((len(ones), *shape), ones.dtype)
 
-    history = BlockHistory.empty(len(ones), ones.dtype)._asdict()
+    history = BlockHistory.empty(len(ones), ones.dtype)._replace(first_distance=ones, distance=ones)._asdict()
     history |= {key: x for (key,), x in below(stored, ("histories", entry.stack)).items() if key in _CARRIED}
     inverses = {"feature_mean": ones} | (
         {} if is_measured else {"input_mean": ones, "output_mean": ones, "shift": zeros()}
@@ -97,24 +92,3 @@ def _standardized(squares: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np
     """Each feature's mean square over the mean of all, and that mean. Zeros give ones."""
     squares = np.where(squares.any(1, keepdims=True), squares / np.where(rows > 0, rows, 1)[:, None], 1)
     return squares / squares.mean(1, keepdims=True), squares.mean(1)
-
-
-def with_biases_anew(stored: Flat, like: Flat) -> Flat:
-    """Formats 1 and 2 took a matrix of biases for a table. Its block starts again, as from `init`."""
-    old, new = index_of(stored), index_of(like)
-    for name, entry in new.items():
-        if name not in old or (old[name].rule, entry.rule) != ("table", "vector"):
-            continue
-        was, stack = old.pop(name), f"{name} anew"
-        is_alone = all(other.stack != was.stack for other in old.values())
-        gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
-        gone += [("stacks", was.stack), ("histories", was.stack)] if is_alone else []
-        stored = {p: x for p, x in stored.items() if not any(p[: len(root)] == root for root in gone)}
-        stored["starts", json.dumps(entry._replace(stack=stack))] = None
-        for path, leaf in like.items():
-            fresh = np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-            if path[0] in ("stacks", "histories") and path[1] == entry.stack:
-                stored[path[0], stack, *path[2:]] = fresh
-            elif path[0] == "velocity" and name_of(path[1:]).removesuffix("/value") == name:
-                stored[path] = fresh
-    return stored

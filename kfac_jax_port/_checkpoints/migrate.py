@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port._checkpoints import by_stack, pickles
-from kfac_jax_port._checkpoints.flat import FORMAT_1, FORMAT_2, FORMAT_3, Flat, Path, Reader, below
+from kfac_jax_port._checkpoints.anew import with_blocks_anew
+from kfac_jax_port._checkpoints.flat import FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, Flat, Path, Reader, below
 from kfac_jax_port._checkpoints.format_1 import from_format_1
-from kfac_jax_port._checkpoints.format_2 import from_format_2, with_biases_anew
+from kfac_jax_port._checkpoints.format_2 import from_format_2
+from kfac_jax_port._checkpoints.format_3 import from_format_3, with_empty_tally
 from kfac_jax_port._checkpoints.growth import Growth
 from kfac_jax_port._checkpoints.refill import refilled
 from kfac_jax_port._fisher.stored import with_newer_arrays
@@ -30,8 +32,10 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     inputs. A table that grows must have its rows on its first axis. Under `track_average`, old rows keep
     their average, and a new row's is its value.
 
-    An older format lacks the running means that size a step. They start again, so the first step has the
-    size of the rate. Momentum that averaged steps, where it now averages gradients, starts again too.
+    An older format has only a row's recent lookups, from which its count is estimated. Formats 1 and 2 also
+    lack the running means that size a step. They start again, so the first step has the size of the rate. So
+    does a block that is now read in another way, such as a merged LoRA adapter's.
+    Momentum that averaged steps, where it now averages gradients, starts again too.
 
     Args:
         stored: A state, or the raw tree that Flax's `msgpack_restore` or Orbax's `restore` gives with no
@@ -66,12 +70,14 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         _check_between_steps(source)
     values: Flat = {}
     growth = Growth(layouts)
-    for root in [path[:-1] for path in target if path[-1:] == FORMAT_3]:  # each K-FAC state
+    for root in [path[:-1] for path in target if path[-1:] == FORMAT_4]:  # each K-FAC state
         _check_format(source, root)
         own, source = below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
+        if below(own, FORMAT_3):
+            source = with_empty_tally(source, target, root)
         wanted = below(target, root)
         parts = by_stack.cut(wanted)
-        filled = refilled(_in_format_3(own, parts), parts, growth)
+        filled = refilled(_in_format_4(own, parts), parts, growth)
         for path in sorted(parts):  # before a bucket hides whose it is
             if path[:3:2] == ("stacks", "statistics"):
                 _check_dtype(filled[path], parts[path], name_of(path[1:]))
@@ -108,17 +114,19 @@ def _check_format(source: Flat, root: Path) -> None:
             f"`like` has a K-FAC state at the path {list(root)}, and `stored` has {theirs}. Pass the same "
             "part of both: a state, or what Flax's `msgpack_restore` or Orbax's `restore` gives for it."
         )
-    if found[root] not in (FORMAT_1[1], *FORMAT_2, *FORMAT_3):
+    if found[root] not in (FORMAT_1[1], *FORMAT_2, *FORMAT_3, *FORMAT_4):
         raise ValueError(
             f"`stored` has the format {found[root].partition('__')[0]!r}, and this release reads "
-            "kfac_format_1 to kfac_format_3. Use the release that wrote it, or a later one."
+            "kfac_format_1 to kfac_format_4. Use the release that wrote it, or a later one."
         )
 
 
-def _in_format_3(stored: Flat, like: Flat) -> Flat:
+def _in_format_4(stored: Flat, like: Flat) -> Flat:
+    if below(stored, FORMAT_4):
+        return by_stack.cut(stored)
     if below(stored, FORMAT_1):
         stored = from_format_1(stored, like)
-    return with_biases_anew(from_format_2(stored), like) if below(stored, FORMAT_2) else by_stack.cut(stored)
+    return with_blocks_anew(from_format_3(stored) if below(stored, FORMAT_3) else from_format_2(stored), like)
 
 
 def _check_dtype(value: Any, like: Any, name: str) -> None:

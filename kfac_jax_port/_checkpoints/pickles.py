@@ -13,6 +13,9 @@ _RETIRED = {
     "magnitudes statistics inverses counts growth momentum",
     "_optimizer.state.State": "kfac_format_2__open_others_with_kj_migrate starts steps skipped_steps "
     "refused_inversions unscheduled_refreshes step_sizes histories stacks velocity sweeps",
+    "_optimizer.state.KfacState": "kfac_format_3__open_others_with_kj_migrate starts places steps "
+    "skipped_steps refused_inversions unscheduled_refreshes step_sizes history statistics inverses stacks "
+    "velocity sweeps",
     "_optimizer.decay.Sweep": "applied cursor this_lap last_lap",
     "_rules.damping.Damped": "input output input_mean output_mean shift",
     "_rules.elementwise.ElementwiseState": "statistics inverses",

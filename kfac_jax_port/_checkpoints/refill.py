@@ -78,7 +78,7 @@ def _moves(stored: Flat, like: Flat, growth: Growth) -> dict[str, Move]:
     for block, entry in new.items():
         if block not in old:
             continue
-        same_inputs = _sides(stored, old[block])[:1] == _sides(like, entry)[:1]
+        same_inputs = sides(stored, old[block])[:1] == sides(like, entry)[:1]
         for name in entry.shapes.keys() & before.keys():
             move = growth.move(tuple(name.split("/")), before[name], after[name], entry.can_grow)
             if move and (move.axis == 0 if entry.can_grow else same_inputs and entry.rule != "table"):
@@ -88,7 +88,7 @@ def _moves(stored: Flat, like: Flat, growth: Growth) -> dict[str, Move]:
     return moves
 
 
-def _sides(state: Flat, entry: Entry) -> tuple[int, ...]:
+def sides(state: Flat, entry: Entry) -> tuple[int, ...]:
     """A layer's numbers of inputs and outputs. Other blocks have none."""
     if entry.rule not in ("kronecker", "tied"):
         return ()
@@ -97,7 +97,7 @@ def _sides(state: Flat, entry: Entry) -> tuple[int, ...]:
 
 
 def _is_tall(state: Flat, entry: Entry) -> bool:
-    inputs, outputs = _sides(state, entry)
+    inputs, outputs = sides(state, entry)
     return inputs >= outputs
 
 

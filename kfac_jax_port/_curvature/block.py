@@ -23,7 +23,7 @@ class Block(NamedTuple):
     gain: float = 1.0  # the constant that a table's rows are multiplied by
     note: str = ""
     reads_data: bool = False  # its input depends on no parameter. Set for the optimizer alone
-    role: str = ""  # in a shallow model: "head", "tower" or "under a head". Set for the optimizer alone
+    role: str = ""  # unused: a released pickle of a `Fisher` holds this many fields
 
     @property
     def name(self) -> str:

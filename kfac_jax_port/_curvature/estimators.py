@@ -51,7 +51,8 @@ def example_count(program: Program) -> jax.Array:
     return mean * jax.lax.axis_size(axis_name)
 
 
-def _loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence[Value]) -> tuple[Any, Any]:
+def loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence[Value]) -> tuple[Any, Any]:
+    """The loss's gradients at the values `probed`, and the values `tapped`."""
     run, probes = probed_function(program, probed, [program.loss], tapped)
 
     def share(probes: list[Any]) -> tuple[jax.Array, list[Any]]:
@@ -64,14 +65,14 @@ def _loss_cotangents(program: Program, probed: Sequence[Value], tapped: Sequence
 
 def loss_weights(program: Program, losses: Sequence[Value]) -> list[jax.Array]:
     """The weight of each term of the examples' `losses`: from a mean, a mask or anything else."""
-    return _loss_cotangents(program, losses, ())[0]
+    return loss_cotangents(program, losses, ())[0]
 
 
 def as_if_a_mean(
     program: Program, probed: Sequence[Value], tapped: Sequence[Value], reduce: Reduce
 ) -> Passes:
     """The loss's own cotangents, times the root of the examples' number. That will do up to a scale."""
-    cotangents, taps = _loss_cotangents(program, probed, tapped)
+    cotangents, taps = loss_cotangents(program, probed, tapped)
     root = jnp.sqrt(example_count(program))
     return Passes(taps, reduce(taps, [cotangent * root for cotangent in cotangents]), [])
 
@@ -143,7 +144,7 @@ class Estimator:
 
     def _seeds(self, outputs: list[jax.Array], scales: list[jax.Array]) -> _Seeds:
         program, marks = self.program, self.program.marks
-        residuals = functools.cache(lambda: _loss_cotangents(program, [x.inputs[1] for x in marks], ())[0])
+        residuals = functools.cache(lambda: loss_cotangents(program, [x.inputs[1] for x in marks], ())[0])
         signed = loss_weights(program, self._losses)
         weights = list(map(abs, signed))
         if self.name == "untagged":  # the signs matter, as in `logsumexp(z).mean() - z[label].mean()`

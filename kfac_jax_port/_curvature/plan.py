@@ -14,7 +14,7 @@ from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import loss_terms, model_values
 from kfac_jax_port._tracing.program import Users, users
-from kfac_jax_port._tracing.shallow import lone_layers
+from kfac_jax_port._tracing.residuals import Reach, find_reaches
 from kfac_jax_port._tracing.terms import example_losses, penalizes_rows
 from kfac_jax_port._trees import working_dtype
 
@@ -35,6 +35,12 @@ class Plan:
         """By block, the terms of the loss that it has a part in."""
         terms, params = list(enumerate(loss_terms(self.program))), self.program.params
         return {b.name: frozenset(i for i, values in terms if params[b.name] in values) for b in self.blocks}
+
+    @functools.cached_property
+    def reaches(self) -> dict[str, Reach]:
+        """By block, for those whose output is a regression's prediction, or a term or a factor of it."""
+        found = find_reaches(self.program, {x.output for own in self.layers.values() for x in own})
+        return {n: found[x.output] for n, own in self.layers.items() for x in own if x.output in found}
 
 
 class _Usage(NamedTuple):
@@ -93,11 +99,8 @@ def make_plan(
             blocks[name] = kernel._replace(names=(name, bias.name), shapes=shapes, foldings=foldings)
     layers = {name: usages[name].layers or [whole(name, program.params[name])] for name in blocks}
     if not one_batch:
-        lookups = (x for own in layers.values() for x in own if isinstance(x, Lookup))
-        roles = lone_layers(program, uses, lookups, in_model, tagged)
         for name, block in blocks.items():
-            role = roles.get(name, "") if chosen(name).by_layer else ""
-            blocks[name] = block._replace(reads_data=all(map(_reads_data, layers[name])), role=role)
+            blocks[name] = block._replace(reads_data=all(map(_reads_data, layers[name])))
     return Plan(program, uses, list(blocks.values()), layers, one_batch)
 
 

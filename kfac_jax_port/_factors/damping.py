@@ -77,8 +77,9 @@ def _added(
     absolute = jnp.where(has_input, factors.root(absolute), absolute)
 
     def on_input(own: Factors) -> float:
-        usual = settings.INPUT_DAMPING if own.input_damping is None else own.input_damping
-        return (own.input is not None) * (usual if normalize else settings.TEXTBOOK_INPUT_DAMPING)
+        return (own.input is not None) * (
+            settings.INPUT_DAMPING if normalize else settings.TEXTBOOK_INPUT_DAMPING
+        )
 
     on_output = declared.flat(
         lambda own: own.output_damping if normalize else settings.TEXTBOOK_OUTPUT_DAMPING, 0

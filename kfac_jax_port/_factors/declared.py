@@ -26,7 +26,6 @@ class Factors(NamedTuple):
     deviations: jax.Array | None = None  # its mean distance from its mean; None damps all features alike
     rows: jax.Array | None = None  # if those two and `input` are sums, of how many terms
     input_mean: jax.Array | None = None  # the mean eigenvalue of an input factor that the rule applies itself
-    input_damping: float | None = None  # None for the usual one
 
 
 class Sides(NamedTuple):

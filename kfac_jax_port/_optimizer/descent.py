@@ -11,8 +11,10 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
-from kfac_jax_port._optimizer.state import KfacState
-from kfac_jax_port._optimizer.table_scales import is_scaled
+from kfac_jax_port._factors.buckets import once
+from kfac_jax_port._optimizer.pace import block_rates, rule_scales
+from kfac_jax_port._optimizer.rates import Schedule
+from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
 from kfac_jax_port._rules.context import Context
@@ -25,10 +27,12 @@ from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
 class Descent:
     """The defaults are those of `scale_by_kfac`, which keeps the gradient's sign and adds nothing."""
 
-    learning_rate: Any = -1.0
+    learning_rate: Any = None
     momentum: Any = None
     weight_decay: Any = None  # None for none, so that tables need not be read
     table_scale: Any = 1.0  # one number, or a flat vector
+    steps_per_epoch: Any = None
+    strength: Any = None  # set by `at`, if the rate is from `schedule`
     decay_idle_rows: bool = dataclasses.field(default=False, metadata={"static": True})
     decaying: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
@@ -47,7 +51,20 @@ class Descent:
     def at(self, position: jax.Array) -> "Descent":
         """With the rate at that position in its schedule."""
         rate = self.learning_rate
-        return dataclasses.replace(self, learning_rate=rate(position)) if callable(rate) else self
+        strength = rate.strength(position) if isinstance(rate, Schedule) else None
+        return (
+            dataclasses.replace(self, learning_rate=rate(position), strength=strength)
+            if callable(rate)
+            else self
+        )
+
+    def with_rates(self, stacking: Stacking, context: Context) -> Context:
+        """`context` with what the rules may know of the descent."""
+        if self.learning_rate is None:
+            return context
+        context = context._replace(steps_per_epoch=self.steps_per_epoch)
+        rates = block_rates(stacking, self.learning_rate, self.table_scale, self.strength, context)
+        return context._replace(rates=once(rates))
 
     def moving(self, stacking: Stacking, side: str, normalize: bool) -> dict[str, Rule]:
         """The stacks whose momentum comes on that side of their direction."""
@@ -68,14 +85,12 @@ class Descent:
         stacking: Stacking,
         found: Mapping[str, Direction],
         scales: jax.Array,
-        state: KfacState,
+        state: ScaleByKfacState,
         context: Context,
-    ) -> tuple[Leaves, jax.Array, KfacState]:
-        """The updates, each in its gradient's form; and `KfacState.step_sizes`."""
+    ) -> tuple[Leaves, jax.Array, ScaleByKfacState]:
+        """The updates, each in its gradient's form; and `ScaleByKfacState.step_sizes`."""
         normalize, rate, decaying = context.options.normalize, self.learning_rate, self.decaying
-        is_table = stacking.constant(is_scaled, bool)
-        rates = stacking.constant(lambda stack, block: stack.scale(block, normalize))
-        rates = -rate * jnp.where(is_table, self.table_scale * rates, rates)
+        rates = rule_scales(stacking, normalize) if rate is None else -context.rates
         lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
         sizes = factors.root(stacking.by_block((lengths * rates) ** 2))
 
@@ -89,9 +104,7 @@ class Descent:
         for block in stacking.plan.blocks:
             for name in block.names:
                 if name in decaying and name not in sweeps:
-                    # At the full decay, a tower's short steps could not keep it from collapsing.
-                    own = rate * settings.TOWER_SCALE if normalize and block.role == "tower" else rate
-                    steps[name] -= own * self.weight_decay * self._decaying(stacking, block, name, context)
+                    steps[name] -= rate * self.weight_decay * self._decaying(stacking, block, name, context)
                 updates[name] = context.gradients.shaped(name, steps[name])
         for name in sorted(decaying & sweeps.keys()):
             updates[name], sweeps[name] = with_idle_rows(

@@ -75,9 +75,6 @@ def describe(
     disagree. Between layers any operation may stand. A lookup under `stop_gradient` gets no update, and
     neither does an integer or empty leaf. Complex parameters are refused: store their two parts apart.
 
-    A dense layer is no head or tower if it takes other features beside the rows, if its output is added to
-    another's, if its input passes through a `jax.Ref`, or if a matrix on the fallback may hide another layer.
-
     A refresh gives each expert of a `lax.ragged_dot` all rows, masked, so it takes experts × rows × width in
     memory. A `lax.scaled_dot` is a dense layer if its scales are constants; JAX 0.12 cannot differentiate
     one. A convolution's patches are made a band at a time, but for a `"diagonal"` or `"full"` block.

@@ -11,7 +11,7 @@ from kfac_jax_port._checks import check_flag, with_default_promotion
 from kfac_jax_port._factors.declared import Sides
 from kfac_jax_port._factors.inversion import for_each_matrix
 from kfac_jax_port._optimizer.accumulate import AccumulateState
-from kfac_jax_port._optimizer.state import KfacState, entries
+from kfac_jax_port._optimizer.state import ScaleByKfacState, entries
 from kfac_jax_port._trees import is_box
 
 
@@ -61,7 +61,7 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
     return report
 
 
-def _small_part(state: KfacState) -> KfacState:
+def _small_part(state: ScaleByKfacState) -> ScaleByKfacState:
     inverses: Any = dict.fromkeys(state.inverses.sides)  # which stacks have any
     return state._replace(places={}, statistics=[], inverses=inverses, stacks={}, velocity=None, sweeps={})
 
@@ -71,7 +71,7 @@ def _unboxed(states: Any) -> Any:
 
 
 @jax.jit  # one call, where each block's slice would be another
-def _ready(states: list[KfacState], dropped: list[jax.Array]) -> dict[str, Any]:
+def _ready(states: list[ScaleByKfacState], dropped: list[jax.Array]) -> dict[str, Any]:
     states, dropped = _unboxed((states, dropped))
     places = [(own, *pair) for own in states for pair in enumerate(sorted(entries(own.starts)))]
     return {
@@ -84,7 +84,7 @@ def _ready(states: list[KfacState], dropped: list[jax.Array]) -> dict[str, Any]:
     }
 
 
-def _unmeasured(state: KfacState) -> dict[str, jax.Array]:
+def _unmeasured(state: ScaleByKfacState) -> dict[str, jax.Array]:
     lacking, blocks = (
         (state.history.refreshes == 0) & (state.history.moves > 0),
         entries(state.starts).items(),
@@ -96,10 +96,10 @@ def _unmeasured(state: KfacState) -> dict[str, jax.Array]:
 
 
 def _is_state(node: Any) -> bool:
-    return isinstance(node, KfacState)
+    return isinstance(node, ScaleByKfacState)
 
 
-def _conditions(state: KfacState) -> dict[str, jax.Array]:
+def _conditions(state: ScaleByKfacState) -> dict[str, jax.Array]:
     condition = _condition
     for _ in range(jnp.ndim(state.steps)):
         condition = jax.vmap(condition)

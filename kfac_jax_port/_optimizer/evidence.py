@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port._curvature.distances import LOSS_SUMS, distances_to_targets, loss_sums
 from kfac_jax_port._curvature.ids import BatchIds, batch_ids, live_ids
 from kfac_jax_port._curvature.measure import measure
 from kfac_jax_port._factors.buckets import concatenate, pick
@@ -19,6 +20,8 @@ from kfac_jax_port._trees import Leaves
 class Measured(NamedTuple):
     statistics: Leaves  # by stack
     noise: jax.Array  # flat, as in `BlockHistory`
+    loss: Any = None  # from `loss_sums`. The defaults let a pickle of format 3 load
+    distances: Any = None  # flat: how far a regression's predictions are from their targets; else 0
 
 
 class Evidence(NamedTuple):
@@ -46,7 +49,12 @@ def of_batch(stacking: Stacking, steps: jax.Array, options: Options, part: Any =
             lambda _, b: [*levels].index(id(noise[b.name])) if b.name in noise else 0, int
         )
         flat = pick(jnp.stack([*levels.values()]), places)
-        return Measured(by_stack, flat), live_ids(plan, stacking.packed, outputs)
+        loss = loss_sums(plan.program) if options.normalize and stacking.packed else jnp.zeros(LOSS_SUMS)
+        distances = distances_to_targets(plan) if options.normalize else {}
+        distances = jnp.asarray(stacking.constant(lambda _, block: distances.get(block.name, 0)))
+        return Measured(by_stack, flat, loss.astype(stacking.dtype), distances), live_ids(
+            plan, stacking.packed, outputs
+        )
 
     gains = squared_gains(plan.program, stacking.wanting_gains) if options.normalize else {}
     return Evidence(batch_ids(plan), live_ids(plan, stacking.packed, None), gains, measured)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port._factors.buckets import once
-from kfac_jax_port._optimizer.schedule import Due
-from kfac_jax_port._optimizer.state import KfacState, entries
+from kfac_jax_port._optimizer.due import Due
+from kfac_jax_port._optimizer.state import ScaleByKfacState, entries
 from kfac_jax_port._rules import sizing
 from kfac_jax_port._rules.context import Context, Gradients, Options
 from kfac_jax_port._rules.history import BlockHistory
@@ -33,7 +33,7 @@ def judge(
     stacking: Stacking,
     findings: Findings,
     params: Leaves,
-    state: KfacState,
+    state: ScaleByKfacState,
     options: Options,
     moving: Collection[str],
     beta: Any,

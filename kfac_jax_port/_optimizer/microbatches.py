@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._curvature.distances import LOSS_SUMS
 from kfac_jax_port._curvature.ids import BatchIds
 from kfac_jax_port._optimizer.agreement import on_any_replica
+from kfac_jax_port._optimizer.due import may_be_due
 from kfac_jax_port._optimizer.evidence import Evidence, Measured, of_batch
 from kfac_jax_port._optimizer.gradients import gradients_and_norms
-from kfac_jax_port._optimizer.schedule import may_be_due
-from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._rows import is_row_sparse, take_rows, write_rows
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
@@ -37,7 +38,7 @@ class Tally(NamedTuple):
 class Tallying(NamedTuple):
     """K-FAC's state inside `accumulate`."""
 
-    state: KfacState
+    state: ScaleByKfacState
     tally: Tally
     usable: Any = None  # None to take the step. Else the call only tallies, if this is true
 
@@ -62,7 +63,8 @@ def empty_tally(stacking: Stacking, params: Leaves) -> Tally:
             lookups[name] = placement.row_zeros(params[name], shape, block.dtype, block.can_grow)
         elif name in wanting:
             gains[name] = placement.zeros_like(params[name], block.dtype)
-    nothing = Measured._make([stacking.no_statistics, np.zeros(stacking.groups, np.float32)])
+    noise, distances = (np.zeros(stacking.groups, dtype) for dtype in (np.float32, stacking.dtype))
+    nothing = Measured._make([stacking.no_statistics, noise, np.zeros(LOSS_SUMS, stacking.dtype), distances])
     return Tally._make([np.int32(0), np.int32(0), nothing, lookups, gains])
 
 
@@ -100,7 +102,7 @@ def taken_out(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     return rows, write_rows(table, ids, jnp.nan_to_num(rows) * 0, add=False)
 
 
-def spent(stacking: Stacking, grads: Leaves, state: KfacState, tally: Tally) -> tuple[Evidence, Tally]:
+def spent(stacking: Stacking, grads: Leaves, state: ScaleByKfacState, tally: Tally) -> tuple[Evidence, Tally]:
     """The evidence of all microbatches as that of one batch, and the emptied tally."""
     none = BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32))
     looked_up, lookups = {block.name: none for block in stacking.plan.blocks if block.is_table}, {}
@@ -121,9 +123,9 @@ def spent(stacking: Stacking, grads: Leaves, state: KfacState, tally: Tally) -> 
         return total + usual * (1 - tally.measured / tally.seen).astype(usual.dtype)
 
     def measured() -> tuple[Measured, Leaves]:
-        (sums, noise), usual = tally.statistics, stacking.by_stack(state.statistics)
+        (sums, *others), usual = tally.statistics, stacking.by_stack(state.statistics)
         grows = {stack.name: stack.grows_with_loss(sums[stack.name]) for stack in stacking.measured}
-        return Measured(jax.tree.map(whole, grows, sums, usual), noise / tally.measured), live
+        return Measured(jax.tree.map(whole, grows, sums, usual), *(x / tally.measured for x in others)), live
 
     emptied = jax.tree.map(jnp.zeros_like, tally._replace(lookups={}))._replace(lookups=lookups)
     return Evidence(looked_up, live, gains, measured, tally.measured > 0), emptied

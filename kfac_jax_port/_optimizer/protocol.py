@@ -16,7 +16,7 @@ from kfac_jax_port._optimizer.integers import IntegerTracer
 from kfac_jax_port._optimizer.mask import decaying_names
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, empty_tally, spent, with_microbatch
 from kfac_jax_port._optimizer.planner import Planner
-from kfac_jax_port._optimizer.state import KfacState, check_blocks, check_state, initial_state
+from kfac_jax_port._optimizer.state import ScaleByKfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
 from kfac_jax_port._placement import on_device, replicate_unplaced
 from kfac_jax_port._rows import RowSparse, as_merged, is_row_sparse
@@ -48,10 +48,10 @@ def transformation(
     with_traced_integers, numbers = IntegerTracer(), hyperparameters.as_array(options, descent)
 
     @with_default_promotion
-    def init_fn(params: PyTree) -> KfacState | Tallying:
+    def init_fn(params: PyTree) -> ScaleByKfacState | Tallying:
         # Each 0 stands for a whole field that is not shaped like the parameters.
         if is_placeholder(params) or probing.get():
-            state = KfacState._make([0] * len(KfacState._fields))._replace(velocity=params)
+            state = ScaleByKfacState._make([0] * len(ScaleByKfacState._fields))._replace(velocity=params)
             return Tallying._make([state, 0, None]) if accumulating.get() else state
         if planner.example_params is None and _is_partial(params):
             raise ValueError(
@@ -74,11 +74,11 @@ def transformation(
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))
     def step(
         arguments: Split,
-        state: KfacState | Tallying,
+        state: ScaleByKfacState | Tallying,
         numbers: Any,
         wide: tuple[int, ...],
         decaying: frozenset[str],
-    ) -> tuple[Leaves, KfacState | Tallying]:
+    ) -> tuple[Leaves, ScaleByKfacState | Tallying]:
         grads, own, whole, batch = arguments.join()
         stacking = planner.for_step(whole, own, batch)
         check_unread(stacking.plan.program, batch, wide)
@@ -89,7 +89,7 @@ def transformation(
         last = dataclasses.replace(last, decaying=decaying)
         if by_table is not None:
             last = dataclasses.replace(last, table_scale=table_scales.flat(by_table, stacking, whole))
-        if isinstance(state, KfacState):
+        if isinstance(state, ScaleByKfacState):
             evidence = of_batch(stacking, state.steps, traced)
             return update(stacking, grads, evidence, own, state, traced, last)
         if state.usable is not None:
@@ -101,7 +101,7 @@ def transformation(
     @with_default_promotion
     def update_fn(
         updates: PyTree,
-        state: KfacState | Tallying,
+        state: ScaleByKfacState | Tallying,
         params: PyTree = None,
         *,
         batch: PyTree = _MISSING,
@@ -110,7 +110,7 @@ def transformation(
         touched_slots: dict[str, int] | None = None,
         row_check: Any = None,
         **_: Any,
-    ) -> tuple[PyTree, KfacState | Tallying]:
+    ) -> tuple[PyTree, ScaleByKfacState | Tallying]:
         if row_check is not None:  # `lazy` is reading the stages around this one
             return updates, state
         whole = params if all_params is None else all_params
@@ -146,7 +146,7 @@ def transformation(
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)  # type: ignore[arg-type]
 
 
-def _bare(state: KfacState | Tallying) -> KfacState:
+def _bare(state: ScaleByKfacState | Tallying) -> ScaleByKfacState:
     return state.state if isinstance(state, Tallying) else state
 
 

@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._curvature.distances import typical_loss
 from kfac_jax_port._factors.averaging import averaged, compare
-from kfac_jax_port._factors.buckets import concatenate
+from kfac_jax_port._factors.buckets import Buckets, concatenate
 from kfac_jax_port._factors.damping import Damping, inverted
 from kfac_jax_port._factors.declared import Declared
 from kfac_jax_port._factors.features import with_features
 from kfac_jax_port._optimizer.agreement import on_any_replica
+from kfac_jax_port._optimizer.due import Due
 from kfac_jax_port._optimizer.evidence import Evidence, Measured
 from kfac_jax_port._optimizer.gradients import Norms
-from kfac_jax_port._optimizer.schedule import Due
-from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._placement import auto_sharded
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
@@ -24,7 +25,7 @@ from kfac_jax_port._trees import Leaves
 
 
 class Refreshed(NamedTuple):
-    state: KfacState
+    state: ScaleByKfacState
     live: Any  # as in `Context`; inside the loop, joined
     whitened: jax.Array  # the gradient's norms, by the factors as they now are
     finite: jax.Array  # whether the statistics are too
@@ -32,12 +33,13 @@ class Refreshed(NamedTuple):
 
 def refresh(
     stacking: Stacking,
-    state: KfacState,
+    state: ScaleByKfacState,
     due: Due,
     norms: Norms,
     evidence: Evidence,
     options: Options,
     tables: list[str],
+    params: Leaves,
 ) -> Refreshed:
     """After whatever is due. The packed `tables` are in the packs' order, in which `live` is read.
 
@@ -60,7 +62,7 @@ def refresh(
 
     def measure(old: Refreshed) -> Refreshed:
         fresh, live = evidence.measure()
-        state, finite = _with_statistics(stacking, old.state, fresh, due, options)
+        state, finite = _with_statistics(stacking, old.state, fresh, due, options, params)
         return Refreshed(state, joined(live), old.whitened, finite)
 
     def turn(carry: tuple[jax.Array, Refreshed]) -> tuple[jax.Array, Refreshed]:
@@ -80,8 +82,8 @@ def refresh(
 
 
 def _with_statistics(
-    stacking: Stacking, state: KfacState, fresh: Measured, due: Due, options: Options
-) -> tuple[KfacState, jax.Array]:
+    stacking: Stacking, state: ScaleByKfacState, fresh: Measured, due: Due, options: Options, params: Leaves
+) -> tuple[ScaleByKfacState, jax.Array]:
     """The state with a batch's statistics in, if they are finite; and whether they are."""
     layout, history, old = stacking.statistics, state.history, state.statistics
     new = stacking.in_buckets(fresh.statistics)
@@ -97,17 +99,34 @@ def _with_statistics(
         refreshes=jnp.where(wanted, count + 1, history.refreshes),
         noise=jnp.where(wanted, fresh.noise, history.noise),
     )
+    statistics = averaged(layout, old, new, count, wanted, options.decay)
+    if options.normalize:
+        kernels = {
+            n: params[n] for s in stacking.measured if s.has_output_size for b in s.blocks for n in b.names
+        }
+        distances = auto_sharded(
+            functools.partial(_distances, stacking), statistics, kernels, fresh.distances
+        )
+        history = history.after_refresh(typical_loss(fresh.loss), distances, wanted)
     asked = auto_sharded(stacking.by_block, due.stale.astype(jnp.int32)) > 0
     return state._replace(
-        statistics=averaged(layout, old, new, count, wanted, options.decay),
+        statistics=statistics,
         history=history,
         unscheduled_refreshes=state.unscheduled_refreshes + (asked & finite & ~due.scheduled),
     ), finite
 
 
+def _distances(stacking: Stacking, statistics: Buckets, kernels: Leaves, to_targets: jax.Array) -> jax.Array:
+    """How far each group's output may have to move: to its targets if it has any, and else back to zero."""
+    by_stack = stacking.by_stack(statistics)
+    stacks = (stack for stack in stacking.measured if stack.has_output_size)
+    sizes = stacking.flat({stack.name: stack.output_size(by_stack[stack.name], kernels) for stack in stacks})
+    return jnp.where(stacking.predicts, to_targets, sizes)
+
+
 def _with_inverses(
-    stacking: Stacking, state: KfacState, due: jax.Array, norms: Norms, options: Options
-) -> tuple[KfacState, jax.Array]:
+    stacking: Stacking, state: ScaleByKfacState, due: jax.Array, norms: Norms, options: Options
+) -> tuple[ScaleByKfacState, jax.Array]:
     """The state with new inverses, if they are due; and the norms that they whiten."""
 
     def declared() -> Declared:  # made anew in the branch, which would else be handed a copy of each factor

@@ -18,11 +18,11 @@ from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import Leaves, PyTree, named, parts_and_leaves
 
 
-class KfacState(NamedTuple):
+class ScaleByKfacState(NamedTuple):
     """No field is named like an option, which `optax.tree.get` would find under `inject_hyperparams`."""
 
     # Flax and Orbax list the fields when they refuse a checkpoint, so this one's name gives the remedy.
-    kfac_format_3__open_others_with_kj_migrate: jax.Array
+    kfac_format_4__open_others_with_kj_migrate: jax.Array
     starts: dict[str, jax.Array]  # keyed by each block's `Entry`; see `MeasuredRule.unfold` for the values
     places: dict[str, jax.Array]  # by stack: the keys say where its arrays lie in their buckets
     steps: jax.Array  # taken; the skipped ones are not among them
@@ -63,7 +63,7 @@ class Entry(NamedTuple):
 
 
 def entries(keys: Iterable[str]) -> dict[str, Entry]:
-    """The keys of `KfacState.starts`, by block."""
+    """The keys of `ScaleByKfacState.starts`, by block."""
     return {next(iter(entry.shapes)): entry for entry in map(_entry, keys)}
 
 
@@ -73,7 +73,7 @@ def _entry(key: str) -> Entry:
 
 
 def layouts(keys: Iterable[str]) -> tuple[Layout, Layout]:
-    """From the keys of `KfacState.places`, those of the statistics and of the features."""
+    """From the keys of `ScaleByKfacState.places`, those of the statistics and of the features."""
     statistics, features = dict[Any, Place](), dict[Any, Place]()
     for stack, offset, own in map(json.loads, keys):
         for path, (bucket, start, *shape) in own.items():
@@ -101,7 +101,7 @@ def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str
     return starts, dict.fromkeys(keys, 0)
 
 
-def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacState:
+def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> ScaleByKfacState:
     """Without what `Descent` adds. What is not shaped like a parameter is NumPy's, for `on_device`."""
     starts, places = jax.tree.map(np.int32, _keys(stacking, normalize))
     counters = [np.int32(0)] * 3 + [np.zeros(len(stacking.rules), x) for x in (np.int32, np.float32)]
@@ -112,14 +112,14 @@ def initial_state(stacking: Stacking, params: Leaves, normalize: bool) -> KfacSt
     history = BlockHistory.empty(stacking.groups, stacking.dtype)
     statistics = stacking.statistics.zeros(dict(parts_and_leaves(stacking.no_statistics)))
     stacks = {stack.name: stack.init(params) for stack in stacking.stacks}
-    return KfacState._make(
-        [np.int32(3), starts, places, *counters, history, statistics, inverses, stacks, None, {}]
+    return ScaleByKfacState._make(
+        [np.int32(4), starts, places, *counters, history, statistics, inverses, stacks, None, {}]
     )
 
 
 def check_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> None:
     """Refuses a state of another kind, another format or other parameters."""
-    if not isinstance(state, KfacState):
+    if not isinstance(state, ScaleByKfacState):
         raise TypeError(
             f"The state is a {type(state).__name__} of another format, not one from this optimizer's `init`. "
             "Open an older or a raw checkpoint with `kfac_jax_port.migrate(stored, tx.init(params))`."
@@ -129,7 +129,9 @@ def check_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> None:
     check_same_shapes(known, shapes, "`params`", "the one given to the state's `init`", remedy)
 
 
-def check_blocks(state: KfacState, stacking: Stacking, normalize: bool, swept: set[str], moves: bool) -> None:
+def check_blocks(
+    state: ScaleByKfacState, stacking: Stacking, normalize: bool, swept: set[str], moves: bool
+) -> None:
     """Refuses a state whose blocks are not those that this loss, batch and options give."""
     if differing := sorted(state.sweeps.keys() ^ swept):
         raise ValueError(

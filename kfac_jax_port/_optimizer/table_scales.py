@@ -10,7 +10,7 @@ from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._trees import PyTree, by_path, by_prefix, named
 
-USUAL = 3.0
+USUAL = 1.5
 
 
 def split(table_scale: Any) -> tuple[Any, PyTree]:

@@ -40,7 +40,8 @@ def scale_by_kfac(
     that of the gradient at its output (Martens and Grosse, 2015, arXiv:1503.05671). The step is then
     orthogonalized and sized. Call it as `update(grads, state, params, batch=batch)`. A batch that gives NaN
     or inf yields a zero update and leaves the state as it was.
-    `damping=0, absolute_damping=λ, normalize=False` is textbook K-FAC.
+    `damping=0, absolute_damping=λ, normalize=False` is textbook K-FAC. As it does not know the rate, it
+    cannot bound a table's step by the loss, and gives no layer a unit: prefer `kfac`, with `momentum=0`.
 
     On some steps it runs the model again. It leaves out effects that the loss does not need, such as
     printing, and works on copies of any references. A callback is called again if the model uses its result,
@@ -122,6 +123,7 @@ def kfac(
     mask: Any = None,
     decay_idle_rows: bool = True,
     table_scale: float | PyTree = table_scales.USUAL,
+    steps_per_epoch: float | None = None,
     orthogonalize: bool = True,
     damping: float = 1.0,
     absolute_damping: float = 0.0,
@@ -141,6 +143,10 @@ def kfac(
     A layer's step is `A^-½ polar(A^-½ M G^-½) G^-½`: the momentum `M`, orthogonalized as in Muon, in the
     space that K-FAC's factors whiten. It is scaled to change the layer's output by the rate, in RMS over
     the steps. Whatever shapes or sizes it is a running mean, so a run settles at the loss's minimum.
+    A layer whose output begins above 4, or that far from a regression's targets, steps farther in proportion.
+
+    A table's row takes steps that fall with the root of its lookups, as in Adagrad, and that together
+    remove at most about the batch's loss. Each table lengthens them while fresh data asks for more.
 
     Call it as `update(grads, state, params, batch=batch)`. Gradients may be dense or `RowSparse`.
     The arguments from `orthogonalize` on are those of `scale_by_kfac`.
@@ -151,13 +157,12 @@ def kfac(
 
     The momentum is a tree like the parameters, with their Flax boxes, and None where there is none. So
     `nn.get_partition_spec` and `optax.tree.map_params` reach it; with a second tree, pass the latter
-    `is_leaf=lambda x: x is None`. A table's 16 bytes a row are not part of it, so specs from either tool
+    `is_leaf=lambda x: x is None`. A table's 32 bytes a row are not part of it, so specs from either tool
     replicate those. `init` on sharded parameters shards them like the table.
 
     Args:
-        learning_rate: The RMS change of each layer's output in a step, or a schedule of it. One step may
-            be ten times that, or far less. Start with 0.03 for a short run from scratch and 0.003 for
-            fine-tuning; the manual has a table. Decay it to zero, or keep half and use `track_average`.
+        learning_rate: `schedule(steps)`, which needs no tuning. Or a number or any other schedule: the RMS
+            change of each layer's output in a step. One step may be ten times that, or far less.
         loss_fn: `loss_fn(params, batch)`, a scalar.
         example_batch: As for `scale_by_kfac`.
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
@@ -172,8 +177,12 @@ def kfac(
             the model reads it up to one lap late: the table's length over the batch's lookups, in steps.
             That lag is left when a run ends, and one update with a dense gradient settles it.
         table_scale: How many times as far tables step: a number, or a tree of them, which may be partial
-            or keyed by whole paths, as in `{"relations": 0.5}`. A table that it leaves out has 3.
-            Lower it for a small table whose rows are all in every batch and multiply another's.
+            or keyed by whole paths, as in `{"relations": 0.5}`. A table that it leaves out has 1.5.
+            A table that is tied to a decoder, or has another kind of block, steps twice that.
+        steps_per_epoch: Says that the data repeats after so many steps. From the second epoch on, rows then
+            forget what they have learned and learn it again, in place of learning it by heart. A row shrinks
+            towards zero when it is looked up, so leave this out to keep a pretrained table's rows. Layers
+            and tied tables are not affected: give those `weight_decay`.
 
     Examples:
         >>> loss_fn = lambda table, ids: losses.l2_loss(table[ids]).mean()
@@ -189,10 +198,22 @@ def kfac(
     check_range("momentum", momentum, 0, 1, below=True)
     check_range("weight_decay", weight_decay, 0)
     table_scale, by_table = table_scales.split(table_scale)
+    if steps_per_epoch is not None:
+        check_range("steps_per_epoch", steps_per_epoch, 1)
+        if not normalize:
+            raise ValueError(
+                f"`steps_per_epoch` is {steps_per_epoch}, but textbook K-FAC's rows do not forget. With "
+                "`normalize=False`, leave it out and use `weight_decay`."
+            )
     check_flag("decay_idle_rows", decay_idle_rows)
     no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     descent = Descent(
-        learning_rate, momentum, None if no_decay else weight_decay, table_scale, decay_idle_rows
+        learning_rate,
+        momentum,
+        None if no_decay else weight_decay,
+        table_scale,
+        steps_per_epoch,
+        decay_idle_rows=decay_idle_rows,
     )
     # The options are spelled out because `optax.inject_hyperparams` cannot pass `**options`.
     options = Options(

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port._optimizer.descent import Descent, with_momentum
+from kfac_jax_port._optimizer.due import what_is_due
 from kfac_jax_port._optimizer.evidence import Evidence
 from kfac_jax_port._optimizer.gradients import gradients_and_norms
 from kfac_jax_port._optimizer.judging import Findings, judge
 from kfac_jax_port._optimizer.refresh import refresh
-from kfac_jax_port._optimizer.schedule import what_is_due
-from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._placement import auto_sharded, shares_of, spec_of
 from kfac_jax_port._rows import is_row_sparse, with_rows
 from kfac_jax_port._rules import sizing
@@ -27,23 +27,26 @@ def update(
     grads: Leaves,
     evidence: Evidence,
     params: Leaves,
-    state: KfacState,
+    state: ScaleByKfacState,
     options: Options,
     descent: Descent,
-) -> tuple[Leaves, KfacState]:
+) -> tuple[Leaves, ScaleByKfacState]:
     """The updates of the parameters that have a block, and the next state."""
     gradients, norms = gradients_and_norms(stacking, grads, evidence.looked_up)
     due = what_is_due(stacking, state, norms, options, evidence.can_measure)
     tables = [name for pack in gradients.packs for name in pack.names]
-    state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options, tables)
+    state, live, whitened, finite = refresh(stacking, state, due, norms, evidence, options, tables, params)
     if stacking.plan.program.spread:
         finite &= _is_known(evidence)
     findings = Findings(gradients, norms.plain, whitened, due, live, evidence.squared_gains, finite)
 
-    def step(findings: Findings, params: Leaves, state: KfacState, options: Options, descent: Descent) -> Any:
+    def step(
+        findings: Findings, params: Leaves, state: ScaleByKfacState, options: Options, descent: Descent
+    ) -> Any:
         moving = descent.moving(stacking, "before", options.normalize)
         beta = descent.grown_momentum(state.steps)
         context, history = judge(stacking, findings, params, state, options, moving, beta)
+        context = descent.with_rates(stacking, context)
         matrices = {stack.name: stack.gradient(findings.gradients) for stack in stacking.stacks}
         matrices = _scaled(stacking, matrices, context.clips)
         matrices, velocity = with_momentum(moving, matrices, state.velocity, beta, context)
@@ -54,7 +57,7 @@ def update(
         updates, sizes, state = descent.apply(stacking, found, scales, state, context)
         return _finish(updates, sizes, state, context)
 
-    def specs(shapes: tuple[Leaves, KfacState], mesh: Any) -> Any:
+    def specs(shapes: tuple[Leaves, ScaleByKfacState], mesh: Any) -> Any:
         found = shares_of(shapes[0], mesh)
         for name, own in shapes[0].items():
             if not is_row_sparse(own):
@@ -91,8 +94,8 @@ def _directions(
 
 
 def _finish(
-    updates: Leaves, sizes: jax.Array, state: KfacState, context: Context
-) -> tuple[Leaves, KfacState]:
+    updates: Leaves, sizes: jax.Array, state: ScaleByKfacState, context: Context
+) -> tuple[Leaves, ScaleByKfacState]:
     """Counts the step and notes its sizes, or skips it, and gives each update its parameter's dtype."""
     finite = context.finite
 

@@ -66,12 +66,16 @@ class Pack:
         edges = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
         return ((a, self.tiling.part(a, b), rows) for (a, b), rows in zip(edges, self.rows, strict=True))
 
+    def by_slot(self, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """`fn` of each matrix of rows, which gives a few numbers for each row, as `(tiles, tile, ...)`."""
+        found = [(tiling, fn(rows)) for _, tiling, rows in self._parts()]
+        padded = [own if len(own) == tiling.edges[-1] else tiling.join([own]) for tiling, own in found]
+        return self.tiling.tiled(jax.lax.concatenate(padded, 0))
+
     @functools.cached_property
     def squares(self) -> jax.Array:
         """Each slot's squared norm, as `(tiles, tile)`."""
-        sums = [(tiling, jnp.sum(rows * rows, axis=1)) for _, tiling, rows in self._parts()]
-        padded = [own if len(own) == tiling.edges[-1] else tiling.join([own]) for tiling, own in sums]
-        return self.tiling.tiled(jax.lax.concatenate(padded, 0))
+        return self.by_slot(lambda rows: jnp.sum(rows * rows, axis=1))
 
     @functools.cached_property
     def sums(self) -> jax.Array:

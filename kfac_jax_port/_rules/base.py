@@ -33,8 +33,9 @@ class Direction(NamedTuple):
     step: Any  # in the form of `Rule.fold`
     squares: jax.Array  # its squared norm
     change: jax.Array | None = None  # its mean squared effect on the layer's output; None keeps its size
-    typical_step: jax.Array | None = None  # this and the next go into the `BlockHistory`
-    typical_direction: jax.Array | None = None
+    typical_direction: jax.Array | None = None  # the next value of that field of `BlockHistory`
+    pull: jax.Array | None = None  # how strongly the gradient asks to go on the way that the block came
+    pull_squares: jax.Array | None = None  # the sum of the squares of that number's terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,6 +156,7 @@ class MeasuredRule(Rule):
 
     is_sized = True
     has_input: ClassVar[bool] = True  # whether it has an input factor to invert
+    has_output_size: ClassVar[bool] = False  # whether it defines `output_size`
     sized_by_features: ClassVar[bool] = False  # whether `change` is in their unit, and not in that factor's
 
     @abc.abstractmethod
@@ -175,6 +177,10 @@ class MeasuredRule(Rule):
     def for_fisher(self, statistics: Any) -> Any:
         """The part of `observe`'s result that a `Fisher` keeps."""
         return statistics
+
+    def output_size(self, statistics: Any, params: Leaves) -> jax.Array:
+        """For each group, the typical RMS of an output, from the averaged statistics."""
+        raise NotImplementedError
 
     def declare(self, statistics: Any) -> Factors:
         """What is to be damped and inverted."""

@@ -89,6 +89,20 @@ class Context(NamedTuple):
     clips: jax.Array  # what clipping multiplies the gradient by
     fade: jax.Array  # 1, falling to 0 for a gradient that is only rounding error
     unit: jax.Array  # what the matrix that a rule gets was divided by, so that no square of it overflows
+    rates: Any = None  # what the step will be multiplied by; None under `scale_by_kfac`, which cannot know
+    steps_per_epoch: Any = None  # one number, or None if the data does not repeat
+
+    @property
+    def epochs(self) -> Any:
+        """With this step. Data that does not repeat is always in its first."""
+        if self.steps_per_epoch is None:
+            return 1.0
+        return jnp.maximum((self.steps + 1).astype(self.unit.dtype) / self.steps_per_epoch, 1)
+
+    @property
+    def repetition(self) -> Any:
+        """0 while the data is new, rising to 1 over the second epoch. So one or two epochs forget little."""
+        return 0.0 if self.steps_per_epoch is None else jnp.minimum(self.epochs - 1, 1)
 
     def totals(self, squares: Leaves) -> tuple[jax.Array, jax.Array]:
         """From some stacks' squares by feature, the flat sums: plain, and weighted by `inverses.scales`."""

@@ -22,10 +22,16 @@ class BlockHistory(NamedTuple):
     typical_step: jax.Array  # the running RMS of the steps' sizes, before they are divided by it
     typical_direction: jax.Array  # a rule's own running mean
     momentum_norm: jax.Array  # a bound on the velocity's norm
+    # These have defaults so that a pickle of format 3, which lacks them, still loads.
+    loss: Any = None  # the running mean of `typical_loss`, over the refreshes
+    first_distance: Any = None  # how far the block's output had to move, at its first refresh
+    distance: Any = None  # the least of that at any refresh
+    log_scale: Any = None  # of the factor on its steps that a table has found
+    typical_pull: Any = None  # the running RMS of the evidence for changing that factor
 
     @classmethod
     def empty(cls, groups: int, dtype: Any) -> "BlockHistory":
-        return cls._make(np.zeros(groups, x) for x in (*[np.int32] * 3, np.float32, *[dtype] * 5))
+        return cls._make(np.zeros(groups, x) for x in (*[np.int32] * 3, np.float32, *[dtype] * 10))
 
     @property
     def share(self) -> jax.Array:
@@ -58,4 +64,26 @@ class BlockHistory(NamedTuple):
             moves=self.moves + moved,
             typical_norm=jnp.where(moved, typical, self.typical_norm),
             refresh_norm=jnp.where(refreshed & moved, norm, self.refresh_norm),
+        )
+
+    def after_refresh(self, loss: jax.Array, distance: jax.Array, wanted: jax.Array) -> "BlockHistory":
+        """With what a refresh has measured, for the groups that are `wanted`."""
+        mean = jnp.where(self.loss > 0, self.loss + settings.LOSS_SHARE * (loss - self.loss), loss)
+        # A distance only falls. Else long steps could keep an output large, and that would keep them long.
+        known, is_first = wanted & jnp.isfinite(distance) & (distance > 0), self.first_distance == 0
+        return self._replace(
+            loss=jnp.where(wanted & jnp.isfinite(mean), mean, self.loss),
+            first_distance=jnp.where(known & is_first, distance, self.first_distance),
+            distance=jnp.where(known & (is_first | (distance < self.distance)), distance, self.distance),
+        )
+
+    def after_pull(self, pull: jax.Array, squares: jax.Array, share: jax.Array, trust: Any) -> "BlockHistory":
+        """With each table's scale moved by its `Direction.pull`, in standard errors, times `trust`."""
+        # The second term bounds that count where all rows agree.
+        typical = factors.running_rms(self.typical_pull, factors.root(squares + 0.1 * pull**2), share)
+        gain = trust * settings.SCALE_GAIN * jax.lax.rsqrt(self.moves.astype(pull.dtype) + 3)
+        log_scale = jnp.clip(self.log_scale + gain * factors.ratio(pull, typical), 0, settings.MOST_LOG_SCALE)
+        return self._replace(
+            log_scale=jnp.where(squares > 0, log_scale, self.log_scale),
+            typical_pull=jnp.where(squares > 0, typical, self.typical_pull),
         )

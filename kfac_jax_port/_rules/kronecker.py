@@ -1,6 +1,6 @@
 """Dense layers, convolutions and experts: `A⁻¹ M G⁻¹`, orthogonalized in the whitened space."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _settings as settings
-from kfac_jax_port._curvature import Activations, Block, LayerMoments, Moments, Outputs, linear
+from kfac_jax_port._curvature import Activations, LayerMoments, Moments, Outputs, linear
 from kfac_jax_port._curvature.requests import KRONECKER
 from kfac_jax_port._factors.buckets import concatenate
 from kfac_jax_port._factors.declared import Factors
@@ -25,21 +25,11 @@ class DenseState(NamedTuple):
 
 class Kronecker(MeasuredRule):
     title, kinds, is_general = "kronecker", (KRONECKER,), True
-
-    def stack_key(self) -> Hashable:
-        return super().stack_key(), bool(self.block.role)
-
-    def label(self) -> str:
-        return super().label() + f", a {self.block.role}" * bool(self.block.role)
-
-    def scale(self, block: Block, normalize: bool) -> float:
-        scales = {"head": settings.HEAD_SCALE, "tower": settings.TOWER_SCALE}
-        return scales.get(block.role, 1.0) if normalize else 1.0
+    has_output_size = True
 
     @property
     def is_orthogonalized(self) -> bool:
-        """A head or a tower is not: its weak directions hold the rows' noise, which that would lift."""
-        return min(self.block.shape[1:]) > 1 and not self.block.role
+        return min(self.block.shape[1:]) > 1
 
     def init(self, params: Leaves) -> DenseState:
         return DenseState(self.zeros((min(self.block.shape[1:]),) * 2))
@@ -61,11 +51,15 @@ class Kronecker(MeasuredRule):
     def factors(self, statistics: Moments | LayerMoments) -> tuple[jax.Array, jax.Array]:
         return statistics.mean_input, statistics.output
 
+    def output_size(self, statistics: LayerMoments, params: Leaves) -> jax.Array:
+        """A geometric mean over the outputs, since a pretrained model may have a few huge ones on purpose."""
+        kernel = self.fold(params)
+        squares = jnp.sum(kernel * factors.left(statistics.mean_input, kernel), axis=1)
+        return jnp.exp(jnp.log(jnp.maximum(squares, 1)).mean(1) / 2)
+
     def declare(self, statistics: LayerMoments) -> Factors:
         inputs, rows, outputs, deviations = statistics
-        own = Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs), deviations, rows)
-        heavy = settings.LONE_DAMPING
-        return own._replace(input_damping=heavy, output_damping=heavy) if self.block.role else own
+        return Factors(inputs, outputs, settings.OUTPUT_DAMPING, factors.diagonal(inputs), deviations, rows)
 
     @classmethod
     def directions(
@@ -101,6 +95,6 @@ class Kronecker(MeasuredRule):
 
         numbers = (jax.lax.split(x, sizes) for x in (squares, change, (norms * units)[span]))
         return [
-            (Direction(found[s.name][0], square, change, None, norm), DenseState(found[s.name][2]))
+            (Direction(found[s.name][0], square, change, norm), DenseState(found[s.name][2]))
             for s, square, change, norm in zip(stacks, *numbers, strict=True)
         ]

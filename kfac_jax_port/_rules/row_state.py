@@ -1,54 +1,49 @@
-"""What a table keeps of each row: three numbers side by side, so that one read gets them all.
-
-Counts are multiples of a unit that grows on each step, which decays them all without touching any. The unit
-starts again in each era. A row notes the era of its last visit, and so can be converted when it is next read.
-Eras repeat after 2²⁶ steps, so a row that is idle for just that long has too high a count on its next visits.
-"""
+"""What a table keeps of each row: eight numbers side by side, so that one read gets them all."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from kfac_jax_port import _settings as settings
 from kfac_jax_port._rows import Merged, Pack, take_rows, write_rows
 from kfac_jax_port._trees import Leaves
 
-ERA = 4096  # steps; the unit reaches 2**60, far from float32's end at 2**128
-_VISITS, _ERAS = 2**10, 2**14  # they share one number, and float32 holds every integer up to their product
+NUMBERS, MOVED_COLUMNS = 8, 4
+_CLOCK = 2**24  # float32 holds every integer below this, so the steps are counted modulo it
 
 
 class Row(NamedTuple):
-    """Zeros stand for one that was never visited."""
+    """Zeros stand for a row that was never visited."""
 
-    count: Any  # its decayed total of lookups, times the `unit`
-    visits: Any  # the batches that gave it a gradient, as far as they matter
-    size: Any  # the mean over those of one lookup's squared `∇ G⁻¹`, as a multiple of its table's
+    count: Any  # its lookups so far
+    square: Any  # the mean over those of one lookup's squared gradient, as a multiple of its table's
+    recent: Any  # its lookups, decayed on each step up to its last visit: textbook K-FAC's input factor
+    last_visit: Any  # the `clock` at that step
+    moved: Any  # the sum of its updates, in `MOVED_COLUMNS` of its columns
 
+    @classmethod
+    def of(cls, stored: jax.Array) -> "Row":
+        return cls(
+            *(stored[..., index] for index in range(NUMBERS - MOVED_COLUMNS)), stored[..., -MOVED_COLUMNS:]
+        )
 
-def log_decay(dtype: Any) -> jax.Array:
-    return jnp.log1p(jnp.asarray(settings.COUNT_DECAY - 1, dtype))
+    def stored(self) -> jax.Array:
+        return jnp.concatenate([*(number[..., None] for number in self[:-1]), self.moved], axis=-1)
 
-
-def unit(steps: Any, dtype: Any) -> jax.Array:
-    return jnp.exp(-log_decay(dtype) * (steps & (ERA - 1)).astype(dtype))
-
-
-def _era(steps: Any, dtype: Any) -> Any:
-    return (steps >> (ERA.bit_length() - 1) & (_ERAS - 1)).astype(dtype)
-
-
-def decoded(stored: jax.Array, steps: jax.Array) -> Row:
-    """As of so many `steps`."""
-    count, both, size = jnp.unstack(stored, axis=-1)
-    era, now = jnp.floor(both / _VISITS), _era(steps, stored.dtype)
-    eras = now - era + jnp.where(now < era, _ERAS, 0)
-    return Row(count * jnp.exp(log_decay(stored.dtype) * ERA * eras), both - era * _VISITS, size)
+    def idle_steps(self, steps: jax.Array) -> jax.Array:
+        """The steps from its last visit to the step `steps`."""
+        gap = clock(steps).astype(self.last_visit.dtype) - self.last_visit
+        return jnp.where(gap < 0, gap + _CLOCK, gap)
 
 
-def encoded(row: Row, steps: Any) -> jax.Array:
-    both = jnp.minimum(row.visits, _VISITS - 1) + _VISITS * _era(steps, row.count.dtype)
-    return jnp.stack([row.count, both, row.size], axis=-1)
+def watched_columns(rows: jax.Array) -> jax.Array:
+    """The columns that `Row.moved` follows. They are spread over the width, and padded with zeros."""
+    columns = rows[:, :: max(rows.shape[1] // MOVED_COLUMNS, 1)][:, :MOVED_COLUMNS]
+    return jnp.pad(columns, [(0, 0), (0, MOVED_COLUMNS - columns.shape[1])])
+
+
+def clock(steps: Any) -> Any:
+    return steps & (_CLOCK - 1)
 
 
 def read(pack: Pack, stored: Leaves, merged: dict[str, Merged]) -> list[jax.Array]:

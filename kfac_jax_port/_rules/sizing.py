@@ -31,9 +31,10 @@ def sized(
         return jnp.where(
             wanted, context.unit / inverses.input_mean / inverses.output_mean, context.unit
         ), history
-    change, step, direction = (stacking.flat({n: x[i] for n, x in found.items()}) for i in (2, 3, 4))
-    by_features = stacking.where(lambda stack: isinstance(stack, MeasuredRule) and stack.sized_by_features)
-    mean = jnp.where(by_features, inverses.feature_mean, inverses.input_mean)
+    change, direction, pull, pull_squares = (
+        stacking.flat({n: x[i] for n, x in found.items()}) for i in range(2, 6)
+    )
+    mean = input_squares(stacking, inverses)
     # As momentum grows, it averages more of the noise away.
     size = context.unit * factors.root(change * (1 + context.memory)) * jax.lax.rsqrt(mean)
     typical = factors.running_rms(history.typical_step, size, context.share)
@@ -42,10 +43,18 @@ def sized(
     least = stacking.constant(lambda _, block: settings.LEAST_INPUT / block.shape[1] * (not block.reads_data))
     mean = jnp.maximum(mean, least * stacking.has_features)
     scales = ratio * factors.inverse_root(change) * jax.lax.rsqrt(mean) * context.fade
+    if stacking.packed:  # data that a row has seen before always asks it to go on
+        history = history.after_pull(pull, pull_squares, context.share, 1 - context.repetition)
     return once(jnp.where(wanted, scales, context.unit)), history._replace(
-        typical_step=jnp.where(context.moved, jnp.where(wanted, typical, step), history.typical_step),
+        typical_step=jnp.where(context.moved & wanted, typical, history.typical_step),
         typical_direction=jnp.where(context.moved, direction, history.typical_direction),
     )
+
+
+def input_squares(stacking: Stacking, inverses: Inverses) -> jax.Array:
+    """Flat, the mean square of the inputs that each group's parameters multiply."""
+    by_features = stacking.where(lambda stack: isinstance(stack, MeasuredRule) and stack.sized_by_features)
+    return jnp.where(by_features, inverses.feature_mean, inverses.input_mean)
 
 
 def fade(

@@ -89,6 +89,11 @@ class Stacking:
         return self.where(lambda stack: isinstance(stack, MeasuredRule))
 
     @property
+    def predicts(self) -> np.ndarray:
+        """Flat, whether each block's output must reach a regression's targets."""
+        return self.constant(lambda _, block: block.name in self.plan.reaches, bool)
+
+    @property
     def has_input(self) -> np.ndarray:
         return self.where(lambda stack: isinstance(stack, MeasuredRule) and stack.has_input)
 

@@ -51,7 +51,8 @@ class Vector(MeasuredRule):
         return Factors(None, outputs, settings.OUTPUT_DAMPING, squares, deviations, rows)
 
     def scale(self, block: Block, normalize: bool) -> float:
-        return settings.VECTOR_SCALE if normalize else 1.0
+        """A vector's step lies in one direction, so it is shorter. A single number's adds little noise."""
+        return settings.VECTOR_SCALE if normalize and block.shape[2] > 1 else 1.0
 
     def squares(self, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
         return factors.scaled_squares(gradient, 1)

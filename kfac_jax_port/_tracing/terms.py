@@ -30,6 +30,17 @@ def example_losses(program: Program) -> list[Value]:
     return _summed(program.loss, False, known) or [_unweighted(program.loss)]
 
 
+def without_constants(loss: Value) -> Value:
+    """One of the `example_losses`, before any number is added that is the same for all examples."""
+    found = value = loss
+    while (step := value.producer) and len(parts := _before(value)) == 1:
+        if step.name in ("add", "sub") and any(x.shape and x.origins for x in step.inputs if x not in parts):
+            break
+        (value,) = parts
+        found = value if step.name in ("add", "sub") else found
+    return found
+
+
 def correction(program: Program, loss: Value) -> float:
     """The factor on `w·g²` where one of the `example_losses` holds a mean, or lacks its ½."""
     is_halved = _has_bare_square(loss) and any(

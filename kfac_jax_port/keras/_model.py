@@ -1,6 +1,7 @@
 """A Keras model that shows its loss and its batch to K-FAC."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from kfac_jax_port._tracing.gradient import sparse_value_and_grad
 from kfac_jax_port._trees import Leaves, is_trainable
 from kfac_jax_port.keras._losses import marked
 from kfac_jax_port.keras._optimizer import Optimizer, check_backend
+from kfac_jax_port.keras._schedule import FitLength
 from kfac_jax_port.keras._state import PREFIX, unique
 
 
@@ -36,7 +38,7 @@ class Model(keras.Model):
     Examples:
         >>> ids = keras.Input((), dtype="int32")
         >>> model = Model(ids, keras.layers.Embedding(9, 1, name="items")(ids))
-        >>> model.compile(Optimizer(0.03), loss="mse")
+        >>> model.compile(Optimizer(), loss="mse")
         >>> first, last = model.fit(jnp.arange(4), jnp.ones(4), epochs=2, verbose=0).history["loss"]
         >>> last < first, model.describe(jnp.arange(4), jnp.ones(4))["items/embeddings"].gradient
         (True, 'row-sparse')
@@ -80,6 +82,27 @@ class Model(keras.Model):
         options = {k: v for k, v in self.optimizer._options().items() if k in ("estimator", "blocks")}
         found = describe(self._marked_loss, weights, (rest, data), **options)
         return Description(tuple(found[name] for name in self.optimizer._state.names))
+
+    @functools.wraps(keras.Model.fit, assigned=("__doc__",))
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        schedule = self.optimizer._untuned if self._has_kfac else None
+        if not (schedule and schedule.follows_fit):
+            return super().fit(*args, **kwargs)
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments["callbacks"]
+        is_list = isinstance(given, keras.callbacks.CallbackList)
+        callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
+        stops = any(isinstance(callback, keras.callbacks.EarlyStopping) for callback in callbacks)
+        length = FitLength(
+            schedule, call.arguments["initial_epoch"], stops, not call.arguments["steps_per_epoch"]
+        )
+        # It comes first, so that a callback which restores the optimizer has the last word.
+        call.arguments["callbacks"] = [length, *callbacks]
+        try:
+            return super().fit(*call.args, **call.kwargs)
+        finally:
+            schedule.plan(0)  # or `train_on_batch` would go on at a rate of zero
 
     def make_train_function(self, force: bool = False) -> None:
         """Keras calls it."""

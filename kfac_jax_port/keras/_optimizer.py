@@ -14,11 +14,13 @@ import optax
 
 from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.diagnostics import diagnostics
+from kfac_jax_port._optimizer.rates import Schedule, schedule
 from kfac_jax_port._optimizer.transforms import kfac
 from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._trees import Leaves, PyTree
 from kfac_jax_port.keras._average import Average
+from kfac_jax_port.keras._schedule import Untuned
 from kfac_jax_port.keras._state import State, unique
 
 _NOT_OURS = {"loss_fn", "example_batch", "example_params", "has_aux", "axis_name", "weight_decay"}
@@ -46,7 +48,12 @@ class Optimizer(keras.optimizers.Optimizer):
     As with any optimizer, `save` leaves out dropout's random state, so a resumed run draws other masks.
 
     Args:
-        learning_rate: As for `kfac`: a float, or a schedule from `keras.optimizers.schedules`.
+        learning_rate: By default, `schedule` for the length of each call of `fit`, which also gives
+            `steps_per_epoch` if it has several epochs. `initial_epoch` goes on from the middle. The length
+            is unknown if the data has none, with an `EarlyStopping` callback, and in `train_on_batch`; then
+            set `use_ema`. If `fit` has a `steps_per_epoch` of its own, the data is not taken to repeat.
+            Else as for `kfac`: a float, `schedule(steps)`, or one from `keras.optimizers.schedules`.
+        scale: That of the default schedule. To fine-tune, give 0.1 and `steps_per_epoch=None`.
         **options: Those of `kfac` from `momentum` on, but for `has_aux`, `example_params` and `axis_name`;
             and those of every Keras optimizer, such as `use_ema` and `gradient_accumulation_steps`.
             Options by parameter go by the paths that `Model.describe` shows.
@@ -55,13 +62,20 @@ class Optimizer(keras.optimizers.Optimizer):
             Under `mixed_float16`, set `loss_scale_factor` and compile with `auto_scale_loss=False`.
     """
 
-    def __init__(self, learning_rate: Any, **options: Any) -> None:
+    def __init__(self, learning_rate: Any = None, *, scale: float = 1.0, **options: Any) -> None:
         check_backend()
+        if learning_rate is not None and scale != 1:
+            raise ValueError(
+                f"`scale` is {scale}, but only applies without a `learning_rate`. Give one of them."
+            )
+        rate = schedule(scale=scale) if learning_rate is None else learning_rate
+        if isinstance(rate, Schedule):
+            learning_rate = Untuned(rate.steps, rate.scale, follows_fit=learning_rate is None)
         is_schedule = isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule)
         if callable(learning_rate) and not is_schedule:
             raise TypeError(
                 f"`learning_rate` is {learning_rate!r}, which Keras cannot schedule or save. Pass a float, "
-                "or a schedule from `keras.optimizers.schedules`."
+                "`kfac_jax_port.schedule`, a schedule from `keras.optimizers.schedules`, or nothing."
             )
         ours = {name: options.pop(name) for name in _OURS & options.keys()}
         super().__init__(learning_rate, **options)
@@ -72,7 +86,17 @@ class Optimizer(keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         """Keras's own, and then the arrays of K-FAC's state."""
-        return [*super().variables, *self._state.variables]
+        return [*self._fixed_variables, *self._state.variables]
+
+    @property
+    def _fixed_variables(self) -> list[keras.Variable]:
+        """Those that do not depend on a batch."""
+        return [*super().variables, *([self._untuned.numbers] if self._untuned else [])]
+
+    @property
+    def _untuned(self) -> Untuned | None:
+        rate = getattr(self, "_learning_rate", None)
+        return rate if isinstance(rate, Untuned) else None
 
     def diagnostics(self, *, every_step: bool = True) -> dict[str, Any]:
         """`kfac_jax_port.diagnostics` of its state. In a callback, reach it as `self.model.optimizer`."""
@@ -118,8 +142,8 @@ class Optimizer(keras.optimizers.Optimizer):
         shapes = jax.eval_shape(lambda x: x, weights)
         options: Any = self._options() | {"weight_decay": self.weight_decay or 0.0, "example_params": shapes}
 
-        def update(*args: Any, rate: jax.Array, **extra_args: Any) -> Any:  # callbacks set the rate
-            return kfac(rate, loss_fn, batch, **options).update(*args, **extra_args)
+        def update(*args: Any, pace: dict[str, Any], **extra_args: Any) -> Any:  # callbacks set the pace
+            return kfac(loss_fn=loss_fn, example_batch=batch, **pace | options).update(*args, **extra_args)
 
         tx: Any = optax.GradientTransformationExtraArgs(kfac(0.0, loss_fn, batch, **options).init, update)
         tx = optax.chain(self._clipping(), tx)
@@ -137,9 +161,17 @@ class Optimizer(keras.optimizers.Optimizer):
             return lazy(optax.clip_by_global_norm(self.global_clipnorm))
         return lazy(optax.clip(self.clipvalue)) if self.clipvalue else optax.identity()
 
+    def _pace(self) -> dict[str, Any]:
+        """The arguments of `kfac` that are read from variables on each step."""
+        if self._untuned is None:
+            return {"learning_rate": keras.ops.convert_to_tensor(self.learning_rate)}
+        rate, steps_per_epoch = self._untuned.value()
+        forgets = self._untuned.follows_fit and self._kfac.keywords.get("normalize", True)
+        return {"learning_rate": rate, "steps_per_epoch": steps_per_epoch if forgets else None}
+
     def _step(self, update: Callable[..., Any], grads: Leaves, weights: Leaves, batch: PyTree) -> list[Any]:
         """The next trained weights. It assigns its own variables, so it belongs in a `StatelessScope`."""
-        trained, rate = {name: weights[name] for name in self._state.names}, self.learning_rate
+        trained = {name: weights[name] for name in self._state.names}
         if self.loss_scale_factor:
             grads = {name: gradient / self.loss_scale_factor for name, gradient in grads.items()}
         updates, state = update(
@@ -148,7 +180,7 @@ class Optimizer(keras.optimizers.Optimizer):
             trained,
             batch=batch,
             all_params=weights,
-            rate=keras.ops.convert_to_tensor(rate),
+            pace=self._pace(),
         )
         self._state.assign(state)
         moved, results = optax.apply_updates(trained, updates), []
@@ -201,7 +233,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: list[Any]) -> None:
         """As in Keras: the values of another such optimizer's `variables`, once that has taken a step."""
-        own = super().variables
+        own = self._fixed_variables
         if not self._state.fits(weights[len(own) :]):
             raise ValueError(_MISFIT)
         for variable, weight in zip(own, weights, strict=False):
@@ -216,7 +248,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def load_own_variables(self, store: Any) -> None:
         """Keras calls it. Like Keras's optimizers, this one passes over another's state with a warning."""
         stored = [store[str(index)] for index in range(len(store.keys()))]
-        if self._state.fits(stored[len(super().variables) :]):
+        if self._state.fits(stored[len(self._fixed_variables) :]):
             self.set_weights(stored)
         elif stored and np.any(stored[0]):  # the steps that it took
             warnings.warn(f"{_MISFIT} The model's weights are loaded without it.", stacklevel=2)

@@ -11,8 +11,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Params, Task, on
-from kfac_jax_port import losses
+from benchmarks.suite.task import Batch, Params, Task, group_softmax, on
 
 _WIDTH = 32  # real parts, then imaginary parts
 _GROUP = 128  # a triple's negatives are the other tails of its group
@@ -44,9 +43,7 @@ def build(name: str, folder: Path) -> Task:
 
     def loss(params: Params, batch: Batch) -> jax.Array:
         logits = model.apply(params, batch["head"], batch["relation"], batch["tail"])
-        labels = jnp.broadcast_to(jnp.arange(_GROUP), logits.shape[:-1])
-        logits -= batch["log_count"][:, None, :]
-        return losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return group_softmax(logits, batch["log_count"])
 
     def hits(params: Params) -> float:
         known, asked = collections.defaultdict(set), test[:_TEST_TRIPLES]

@@ -1,5 +1,6 @@
 """How will a user rate a film? Biased matrix factorization of rank 32, with an L2 penalty in the loss."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,14 @@ class Factorization(nn.Module):
         return self.mean + product + (lookup(self.users, 1, user) + lookup(self.films, 1, film))[..., 0]
 
 
-def build(name: str, folder: Path) -> Task:
+def build_plain(name: str, folder: Path) -> Task:
+    """Two epochs with no penalty, so that nothing but the optimizer holds the rows back."""
+    return dataclasses.replace(
+        build(name, folder, penalty=0), steps=83, batch_shape=(2048,), large_tables=True
+    )
+
+
+def build(name: str, folder: Path, penalty: float = _PENALTY) -> Task:
     users, films, ratings = data.load_movielens(folder)
     train, validation, test = split({"user": users, "film": films, "rating": ratings}, 8000, 8000)
     model: Any = Factorization(int(users.max()) + 1, int(films.max()) + 1, float(train["rating"].mean()))
@@ -38,7 +46,7 @@ def build(name: str, folder: Path) -> Task:
 
     def loss(params: Params, batch: Batch) -> jax.Array:
         squares = sum(jnp.sum(table**2) for table in jax.tree.leaves(params))
-        return error(params, batch) + 0.5 * _PENALTY / len(train["rating"]) * squares
+        return error(params, batch) + 0.5 * penalty / len(train["rating"]) * squares
 
     return Task(
         name,
@@ -46,7 +54,7 @@ def build(name: str, folder: Path) -> Task:
         (4096,),
         train,
         init=lambda key: model.init(key, users[:1], films[:1]),
-        loss=loss,
+        loss=loss if penalty else error,
         validation_loss=on(error, validation),
         metric="RMSE",
         test_metric=on(lambda params, batch: jnp.sqrt(2 * error(params, batch)), test),

@@ -12,8 +12,7 @@ import scipy.sparse
 
 from benchmarks import data
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Params, Task, on, split
-from kfac_jax_port import losses
+from benchmarks.suite.task import Batch, Params, Task, group_softmax, in_groups, log_counts, on, split
 
 _GROUP = 128  # a visit's negatives are the other places of its group, so a step is linear in the batch
 _TEST_USERS = 2000  # ranking every place for every user would take longer than training
@@ -46,22 +45,18 @@ def build_games(name: str, folder: Path) -> Task:
     count = max(map(max, users)) + 1
     seen, test = (metrics.indicator([own[part] for own in users], count) for part in (np.s_[:-1], np.s_[-1:]))
     task = _task(name, 580, 64, seen, test)
-    return dataclasses.replace(task, open_ended=True, checks_every=29, decays=True)
+    return dataclasses.replace(task, open_ended=True, checks_every=29, decays=True, repeats=True)
 
 
 def _task(
     name: str, steps: int, groups: int, seen: scipy.sparse.csr_matrix, test: scipy.sparse.csr_matrix
 ) -> Task:
     users, places = seen.nonzero()
-    # Popular places are drawn as negatives more often; taking their log count off the logit undoes that.
-    log_count = np.log(np.bincount(places)[places]).astype(np.float32)
-    train, validation = split({"user": users, "place": places, "log_count": log_count}, 160 * _GROUP)
+    train, validation = split({"user": users, "place": places, "log_count": log_counts(places)}, 160 * _GROUP)
     model: Any = TwoTowers(*seen.shape)
 
     def loss(params: Params, batch: Batch) -> jax.Array:
-        logits = model.apply(params, batch["user"], batch["place"]) - batch["log_count"][:, None, :]
-        labels = jnp.broadcast_to(jnp.arange(_GROUP), logits.shape[:-1])
-        return losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return group_softmax(model.apply(params, batch["user"], batch["place"]), batch["log_count"])
 
     def recall(params: Params) -> float:
         chosen = np.random.default_rng(0).permutation(np.unique(test.nonzero()[0]))[:_TEST_USERS]
@@ -75,7 +70,7 @@ def _task(
         train,
         init=lambda key: model.init(key, users[:1], places[:1]),
         loss=loss,
-        validation_loss=on(loss, jax.tree.map(lambda column: column.reshape(-1, _GROUP), validation)),
+        validation_loss=on(loss, in_groups(validation, _GROUP)),
         metric="Recall@20",
         test_metric=recall,
         large_tables=True,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.gradients import Norms
-from kfac_jax_port._optimizer.state import KfacState
+from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._placement import auto_sharded
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
@@ -23,7 +23,7 @@ class Due(NamedTuple):
 
 
 def what_is_due(
-    stacking: Stacking, state: KfacState, norms: Norms, options: Options, can_measure: Any = True
+    stacking: Stacking, state: ScaleByKfacState, norms: Norms, options: Options, can_measure: Any = True
 ) -> Due:
     """The same on all replicas."""
     whitened = auto_sharded(
@@ -37,7 +37,7 @@ def what_is_due(
     return Due(statistics | any_stale, inverses | any_stale, statistics, flags[0], whitened, ~broken)
 
 
-def may_be_due(stacking: Stacking, state: KfacState, norms: Norms, options: Options) -> jax.Array:
+def may_be_due(stacking: Stacking, state: ScaleByKfacState, norms: Norms, options: Options) -> jax.Array:
     """Whether a step may need fresh statistics, given the gradient of one of its microbatches.
 
     A mean gradient is no longer than the longest of its terms. So if it is too long, one of those is.
