@@ -107,7 +107,7 @@ def make_plan(
 def _reads_data(layer: Layer) -> bool:
     if isinstance(layer, Lookup):
         return not layer.is_learned
-    return not any("params" in value.origins for value in layer.operands)
+    return not any("params" in value.origins for value in layer.operands if value not in layer.later_weights)
 
 
 def _usage(uses: list[Use], estimator: str) -> _Usage:

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from kfac_jax_port._primitives import UNCHANGED
-from kfac_jax_port._tracing import experts, linear, lookups
+from kfac_jax_port._tracing import adapters, experts, linear, lookups
 from kfac_jax_port._tracing.convolution import convolution
 from kfac_jax_port._tracing.marks import mark_p
+from kfac_jax_port._tracing.objective import model_values
 from kfac_jax_port._tracing.pool import pool_p
 from kfac_jax_port._tracing.program import LOOKUPS, Body, Program, Step, Value, upstream
 from kfac_jax_port._tracing.rearrange import rearranged
@@ -31,12 +32,13 @@ _PRODUCTS = {
 
 def find_uses(program: Program) -> dict[str, list[Use]]:
     """Each parameter's uses that the loss depends on."""
-    uses = _Follower(program, ()).uses
+    follower = _Follower(program, program.params)
     # A slice of a kernel is a smaller kernel, but a slice of a table is a lookup. Only now is it
     # known which is which.
-    tables = [name for name, found in uses.items() if _is_sliced_table(program.params[name], found)]
+    tables = [name for name, found in follower.uses.items() if _is_sliced_table(program.params[name], found)]
     if tables:
-        uses = _Follower(program, tables).uses
+        follower = _Follower(program, program.params, tables)
+    uses = _with_adapters(program, follower)
     for name, found in uses.items():
         uses[name] = _as_biases(found) or found
     for output in program.empty_lookups:  # which table it was of is lost, so any that fits and is unused
@@ -45,6 +47,46 @@ def find_uses(program: Program) -> dict[str, list[Use]]:
             if fits and all(isinstance(use, Opaque) for use in uses[name]):
                 uses[name].append(lookups.empty(name, program.params[name].shape, output))
     return uses
+
+
+def _with_adapters(program: Program, follower: "_Follower") -> dict[str, list[Use]]:
+    """Returns the parameters' uses, with the factors of a product of weights as layers that read the data.
+
+    `follower` took `a` and `b` in `x @ (W + a @ b)` for each other's inputs. Here each such product is
+    followed as if it were a parameter. If the model uses it only as the weights of layers, then those take
+    the place of the product among the factors' uses.
+    """
+    steps = adapters.weight_products(program)
+    if not steps:
+        return follower.uses
+    # A parameter's name is a path that the user chose, so these start with a character that none would have.
+    products = {f"\0product {index}": step for index, step in enumerate(steps)}
+    merged = _Follower(program, {name: step.outputs[0] for name, step in products.items()}, of_products=True)
+    tagged, in_model = upstream(step.inputs[1] for step in program.marks), model_values(program)
+    # A block cannot mix the two readings. So one product that is no layer's weights rules out all that share
+    # a factor with it, and the search starts again.
+    ruled_out: set[str] = set()
+    while True:
+        uses, count = follower.uses | merged.uses, len(ruled_out)
+        for name, step in reversed(products.items()):  # so that a factor may be a product itself
+            output = step.outputs[0]
+            views = {value: follower.views[value] + merged.views[value] for value in step.inputs}
+            owners = {view.name for held in views.values() for view in held if view.gain}
+            model = tagged if output in tagged else in_model
+            derived = adapters.factor_uses(program, step, views, uses[name], model)
+            if derived is None or owners & ruled_out:
+                ruled_out |= owners
+            elif not all(isinstance(use, Opaque) for use in derived):
+                for owner in owners:
+                    uses[owner] = _replaced(uses[owner], output, [x for x in derived if x.name == owner])
+        if len(ruled_out) == count:
+            return {name: uses[name] for name in program.params}
+
+
+def _replaced(uses: list[Use], output: Value, new: list[Use]) -> list[Use]:
+    """Returns `uses` with `new` in place of those at `output`. The first use orients a block."""
+    place = next((index for index, use in enumerate(uses) if use.output is output), len(uses))
+    return [*uses[:place], *new, *(use for use in uses[place:] if use.output is not output)]
 
 
 def _as_biases(uses: list[Use]) -> list[Use] | None:
@@ -67,14 +109,19 @@ def _is_sliced_table(parameter: Value, uses: list[Use]) -> bool:
 
 
 class _Follower:
-    def __init__(self, program: Program, sliced_tables: Collection[str]) -> None:
-        self.program, self.sliced_tables = program, sliced_tables
+    """Finds the uses of `weights`, which are the parameters or, with `of_products`, products of them."""
+
+    def __init__(
+        self, program: Program, weights: Mapping[str, Value], sliced_tables: Collection[str] = (),
+        of_products: bool = False,
+    ) -> None:  # fmt: skip
+        self.weights, self.sliced_tables, self.of_products = weights, sliced_tables, of_products
         self.useful = upstream([program.loss])
-        self.uses: dict[str, list[Use]] = {name: [] for name in program.params}
+        self.uses: dict[str, list[Use]] = {name: [] for name in weights}
         self.views: dict[Value, list[View]] = defaultdict(list)
         self.products: dict[Value, list[tuple[View, Linear]]] = defaultdict(list)  # may yet get a bias
-        for name, value in program.params.items():
-            self.views[value].append(View.of(name, value.shape))
+        for name, value in weights.items():
+            self.views[value].append(View.stacked(name, value.body.loops, value.shape))
         self._visit(program.body)
         self._leave(program.loss, program.loss, "it is the loss itself")
 
@@ -170,7 +217,7 @@ class _Follower:
 
     def _is_matrix(self, name: str, view: View) -> bool:
         """Whether the parameter has several long axes, beside one that stacks the layers of a scan."""
-        long = sum(size > 1 for size in self.program.params[name].shape)
+        long = sum(size > 1 for size in self.weights[name].tap_shape)
         return long - len(moving(*view.loops)) > 1
 
     def _is_scale(self, step: Step, side: int, view: View) -> bool:
@@ -189,12 +236,14 @@ class _Follower:
                 bias = linear.elementwise(view, output)
                 kernel.bias = dataclasses.replace(bias, folding=folding)
                 return self._add(bias, view, output)
-        if "batch" not in other.origins and output.shape == step.inputs[side].shape and output.shape:
+        # A frozen kernel may come in with the batch. If `other` is data after all, no layer will follow.
+        is_weights = self.of_products or "batch" not in other.origins
+        if is_weights and output.shape == step.inputs[side].shape and output.shape:
             self.views[output].append(view)  # still weights: 1 + scale, or W + AB
             return None
         table = None
         if self._is_matrix(view.name, view):
-            width = next(size for size in reversed(self.program.params[view.name].shape) if size > 1)
+            width = next(size for size in reversed(self.weights[view.name].tap_shape) if size > 1)
             table = lookups.position(view, output, width)
         return self._add(table or linear.elementwise(view, output), view, output)
 

@@ -50,6 +50,7 @@ def kernel_layer(
         lambda taps: times(before(widened(over_loops(prepare, operand)(taps[operand]))), view.gain),
         lambda _, cotangent: after(widened(cotangent)),
         after,
+        gain=view.gain,
     )
 
 

@@ -45,6 +45,8 @@ class Linear:
     bias: "Linear | None" = None  # the bias that is added to this layer's output and nothing else
     standardized: bool = False  # a scale that meets 1/σ here, and so multiplies values of unit size later
     chunks: Chunks | None = None  # if `inputs` would take much more memory than the layer does
+    gain: float = 1.0  # the constant that multiplies a kernel, and so is a part of `inputs`
+    later_weights: tuple[Value, ...] = ()  # the `operands` that are weights which only `gradients` reads
 
 
 class Entries(NamedTuple):
@@ -88,6 +90,7 @@ class Lookup:
     as_bias: Linear | None = None  # if it adds one fixed row
     gain: float = 1.0  # the size of the constants that multiply the rows, before and after the lookup
     is_learned: bool = False  # the entries' weights depend on parameters
+    is_projected: bool = False  # `output` holds the rows times a matrix, so later constants are no `gain`
 
 
 Layer = Linear | Lookup

@@ -115,6 +115,12 @@ class View:
         axes = ((Run(n, math.prod(shape[i + 1 :]), n),) if n > 1 else () for i, n in enumerate(shape))
         return cls(name, tuple(axes), (0,) * len(shape))
 
+    @classmethod
+    def stacked(cls, name: str, loops: Sequence[int], shape: Sequence[int]) -> "View":
+        """Returns the view, inside scans of lengths `loops`, of an array with a leading axis for each."""
+        axes = cls.of(name, (*loops, *shape)).axes
+        return cls(name, axes[len(loops) :], (0,) * len(shape), axes[: len(loops)])
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size_of(axis) for axis in self.axes)

@@ -47,6 +47,8 @@ def with_bags(uses: Sequence[Use], users: Users, exact: bool) -> list[Use]:
 
 
 def _with_gain(lookup: Lookup, users: Users) -> Lookup:
+    if lookup.is_projected:
+        return lookup
     return dataclasses.replace(lookup, gain=lookup.gain * abs(constant_after(lookup.output, users)))
 
 
