@@ -25,7 +25,9 @@ def main() -> None:
             "curvature",
         )
     ]
-    commands += [[f"benchmarks.{name}", "--data", data] for name in ("step_time", "suite", "wals") if data]
+    commands += [
+        [f"benchmarks.{name}", "--data", data] for name in ("step_time", "untuned", "suite", "wals") if data
+    ]
     failed = []
     for command in commands:  # a process each, so that none inherits another's memory or caches
         print(f"\n$ python -m {' '.join(command)}", flush=True)

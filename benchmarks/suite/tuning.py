@@ -30,7 +30,9 @@ class Tuner:
 
     def __init__(self, runner: Runner, cache: Path, log: Callable[[str], None] = print) -> None:
         self._runner, self._log = runner, log
-        self.fields = lattice.fields(runner.task, runner.optimizer)
+        self.fields = (
+            ["rate"] if runner.optimizer == "kfac" else lattice.fields(runner.task, runner.optimizer)
+        )
         name = f"{runner.task.name}-{runner.optimizer}-{store.fingerprint(runner)}.json"
         self._trials = store.Trials(cache / name, self._train)
 
@@ -44,8 +46,8 @@ class Tuner:
         )
         return run.loss
 
-    def loss(self, setting: Setting, steps: int) -> float:
-        return self._trials.loss(setting, steps, TUNING_SEED)
+    def loss(self, setting: Setting, steps: int, seed: int = TUNING_SEED) -> float:
+        return self._trials.loss(setting, steps, seed)
 
     def tune(self, steps: int, start: dict[str, Any] | None = None) -> dict[str, Any]:
         """The best setting for a run of `steps`, with its loss and the trials made on the way."""

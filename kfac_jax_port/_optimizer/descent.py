@@ -11,9 +11,8 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
-from kfac_jax_port._factors.buckets import once
 from kfac_jax_port._optimizer.pace import block_rates, rule_scales
-from kfac_jax_port._optimizer.rates import Schedule
+from kfac_jax_port._optimizer.rates import Schedule, Stage
 from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
@@ -32,7 +31,7 @@ class Descent:
     weight_decay: Any = None  # None for none, so that tables need not be read
     table_scale: Any = 1.0  # one number, or a flat vector
     steps_per_epoch: Any = None
-    strength: Any = None  # set by `at`, if the rate is from `schedule`
+    stage: Stage | None = None  # set by `at`, if the rate is from `schedule`
     decay_idle_rows: bool = dataclasses.field(default=False, metadata={"static": True})
     decaying: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
@@ -51,11 +50,9 @@ class Descent:
     def at(self, position: jax.Array) -> "Descent":
         """With the rate at that position in its schedule."""
         rate = self.learning_rate
-        strength = rate.strength(position) if isinstance(rate, Schedule) else None
+        stage = rate.stage(position) if isinstance(rate, Schedule) else None
         return (
-            dataclasses.replace(self, learning_rate=rate(position), strength=strength)
-            if callable(rate)
-            else self
+            dataclasses.replace(self, learning_rate=rate(position), stage=stage) if callable(rate) else self
         )
 
     def with_rates(self, stacking: Stacking, context: Context) -> Context:
@@ -63,8 +60,8 @@ class Descent:
         if self.learning_rate is None:
             return context
         context = context._replace(steps_per_epoch=self.steps_per_epoch)
-        rates = block_rates(stacking, self.learning_rate, self.table_scale, self.strength, context)
-        return context._replace(rates=once(rates))
+        rates = block_rates(stacking, self.learning_rate, self.table_scale, self.stage, context)
+        return context._replace(rates=rates)
 
     def moving(self, stacking: Stacking, side: str, normalize: bool) -> dict[str, Rule]:
         """The stacks whose momentum comes on that side of their direction."""
@@ -90,7 +87,7 @@ class Descent:
     ) -> tuple[Leaves, jax.Array, ScaleByKfacState]:
         """The updates, each in its gradient's form; and `ScaleByKfacState.step_sizes`."""
         normalize, rate, decaying = context.options.normalize, self.learning_rate, self.decaying
-        rates = rule_scales(stacking, normalize) if rate is None else -context.rates
+        rates = rule_scales(stacking, normalize) if context.rates is None else -context.rates.whole
         lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
         sizes = factors.root(stacking.by_block((lengths * rates) ** 2))
 

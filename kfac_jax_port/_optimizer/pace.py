@@ -6,28 +6,33 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _settings as settings
+from kfac_jax_port._factors.buckets import once
+from kfac_jax_port._optimizer.rates import Stage
 from kfac_jax_port._optimizer.table_scales import is_scaled
 from kfac_jax_port._rules import sizing
-from kfac_jax_port._rules.context import Context
+from kfac_jax_port._rules.context import Context, Rates
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
 
 
 def block_rates(
-    stacking: Stacking, rate: Any, table_scale: Any, strength: Any, context: Context
-) -> jax.Array:
-    """Flat, what each group's direction is multiplied by.
-
-    `strength` is None, unless the rate is from `schedule`. Then it is `Schedule.strength` on this step.
-    """
+    stacking: Stacking, rate: Any, table_scale: Any, stage: Stage | None, context: Context
+) -> Rates:
+    """Each group's rates on this step. `stage` is None, unless the rate is from `schedule`."""
     normalize, is_table = context.options.normalize, stacking.constant(is_scaled, bool)
-    rates = rate * rule_scales(stacking, normalize) * jnp.where(is_table, table_scale, 1)
+    if stage is not None and normalize:
+        # With no end to decay to, rows would go on forgetting too much to add up an epoch's evidence.
+        rate *= jnp.where(stage.is_open, jnp.maximum(context.epochs**-0.5, settings.OPEN_REPEAT), 1)
+    plain = rate * jnp.where(is_table, table_scale, 1)
+    rates = plain * rule_scales(stacking, normalize)
     if not normalize:
-        return rates
+        return Rates(plain, once(rates))
     rates *= jnp.where(is_table & stacking.where(lambda stack: not stack.is_packed), settings.TIED_SCALE, 1)
-    if strength is not None:
-        rates = jnp.maximum(rates * _for_inputs(stacking, context), strength * _head_start(stacking, context))
-    return rates * _units(stacking, context.history)
+    if stage is not None:
+        rates = jnp.maximum(
+            rates * _for_inputs(stacking, context), stage.strength * _head_start(stacking, context)
+        )
+    return Rates(plain, once(rates * _units(stacking, context.history)))
 
 
 def rule_scales(stacking: Stacking, normalize: bool) -> Any:

@@ -1,7 +1,7 @@
 """`schedule`: the learning rate that needs no tuning."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,13 @@ from jax.typing import ArrayLike
 
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._checks import check_range, check_whole, with_default_promotion
+
+
+class Stage(NamedTuple):
+    """What a `Schedule` says of one step, beside its rate."""
+
+    strength: jax.Array  # its `scale`, times the share of a known length that is left
+    is_open: jax.Array  # whether its length is unknown
 
 
 @jax.tree_util.register_dataclass
@@ -31,10 +38,10 @@ class Schedule:
         peak *= jax.lax.rsqrt(jnp.where(steps > 0, steps, count) + settings.FIRST_STEPS)
         return self.scale * peak * jnp.minimum((count + 1) / warmup, decayed)
 
-    def strength(self, count: ArrayLike) -> jax.Array:
-        """`scale`, times the share of a known length that is left."""
+    def stage(self, count: ArrayLike) -> Stage:
         count, steps = self._counts(count)
-        return self.scale * jnp.where(steps > 0, jnp.maximum(1 - count / jnp.maximum(steps, 1), 0), 1)
+        left = jnp.where(steps > 0, jnp.maximum(1 - count / jnp.maximum(steps, 1), 0), 1)
+        return Stage(self.scale * left, steps == 0)
 
     def _counts(self, count: ArrayLike) -> tuple[jax.Array, jax.Array]:
         dtype = jnp.result_type(self.scale, float)
@@ -48,9 +55,10 @@ def schedule(steps: int | None = None, scale: float = 1.0) -> Schedule:
     zero, where it stays. For an unknown one it rises over five steps to `0.2 / √(t + 16)`. The parameters
     then hover around the minimum, so chain `track_average`, and validate and serve the average.
 
-    Give it to `kfac` or to a wrapper as it is, which adds two things to the rate. A layer steps twice the
+    Give it to `kfac` or to a wrapper as it is, which adds to the rate. A layer steps twice the
     rate times the RMS of its learned input, kept between 0.1 and 1. And a lone bias takes longer first steps,
-    as it may have far to go. Inside another function, or under `optax.inject_hyperparams`, it is the rate
+    as it may have far to go. With `steps_per_epoch` and no length, the rate is also divided by the root of
+    the epochs, down to 0.3 of itself. Inside another function, or under `optax.inject_hyperparams`, it is the rate
     alone. With JAX's persistent cache, another length or scale compiles nothing again.
 
     Args:

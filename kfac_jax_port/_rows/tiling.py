@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 _WIDEST = 1024  # a wider row's factor is diagonal, and costs little to copy for each tile
@@ -54,6 +55,13 @@ class Tiling:
 
     def join(self, arrays: Sequence[jax.Array], fill: Any = 0) -> jax.Array:
         return jax.lax.concatenate(self.pad(arrays, fill), 0)
+
+    def place(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        """`join`, for rows that are being gathered. Inside a concatenation, a CPU does that entry by entry."""
+        joined = jnp.zeros_like(arrays[0], shape=(self.edges[-1], *arrays[0].shape[1:]))
+        for start, array in zip(self.edges, arrays, strict=False):
+            joined = jax.lax.dynamic_update_slice_in_dim(joined, array, start, 0)
+        return joined
 
     def split(self, joined: jax.Array) -> list[jax.Array]:
         spans = zip(self.edges, self.lengths, strict=False)

@@ -68,6 +68,13 @@ class Gradients(NamedTuple):
         return RowSparse(self.merged[name].ids, step, self.leaves[name].num_rows)
 
 
+class Rates(NamedTuple):
+    """Each has a number for every group."""
+
+    plain: jax.Array  # the learning rate, and for a table that times `table_scale`
+    whole: jax.Array  # what the direction will be multiplied by: that, with the block's own factors and unit
+
+
 class Context(NamedTuple):
     """From `history` on, each array has a number for every group, of which `Rule.part` cuts a stack's."""
 
@@ -89,7 +96,7 @@ class Context(NamedTuple):
     clips: jax.Array  # what clipping multiplies the gradient by
     fade: jax.Array  # 1, falling to 0 for a gradient that is only rounding error
     unit: jax.Array  # what the matrix that a rule gets was divided by, so that no square of it overflows
-    rates: Any = None  # what the step will be multiplied by; None under `scale_by_kfac`, which cannot know
+    rates: Rates | None = None  # None under `scale_by_kfac`, which cannot know them
     steps_per_epoch: Any = None  # one number, or None if the data does not repeat
 
     @property

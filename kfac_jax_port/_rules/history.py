@@ -68,7 +68,11 @@ class BlockHistory(NamedTuple):
 
     def after_refresh(self, loss: jax.Array, distance: jax.Array, wanted: jax.Array) -> "BlockHistory":
         """With what a refresh has measured, for the groups that are `wanted`."""
-        mean = jnp.where(self.loss > 0, self.loss + settings.LOSS_SHARE * (loss - self.loss), loss)
+        # The loss bounds the tables' steps. If it could rise as fast as they raise it, it would bound nothing.
+        mean = jnp.minimum(
+            self.loss + settings.LOSS_SHARE * (loss - self.loss), settings.LOSS_RISE * self.loss
+        )
+        mean = jnp.where(self.loss > 0, mean, loss)
         # A distance only falls. Else long steps could keep an output large, and that would keep them long.
         known, is_first = wanted & jnp.isfinite(distance) & (distance > 0), self.first_distance == 0
         return self._replace(

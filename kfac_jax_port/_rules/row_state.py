@@ -19,16 +19,16 @@ class Row(NamedTuple):
     square: Any  # the mean over those of one lookup's squared gradient, as a multiple of its table's
     recent: Any  # its lookups, decayed on each step up to its last visit: textbook K-FAC's input factor
     last_visit: Any  # the `clock` at that step
-    moved: Any  # the sum of its updates, in `MOVED_COLUMNS` of its columns
+    moved: Any  # the sum of its updates, as a list with an entry for each of the `watched_columns`
 
     @classmethod
     def of(cls, stored: jax.Array) -> "Row":
-        return cls(
-            *(stored[..., index] for index in range(NUMBERS - MOVED_COLUMNS)), stored[..., -MOVED_COLUMNS:]
-        )
+        numbers = jnp.unstack(stored, axis=-1)
+        return cls._make([*numbers[:-MOVED_COLUMNS], list(numbers[-MOVED_COLUMNS:])])
 
     def stored(self) -> jax.Array:
-        return jnp.concatenate([*(number[..., None] for number in self[:-1]), self.moved], axis=-1)
+        """Undoes `of`, with all rows along one axis."""
+        return jnp.stack([number.ravel() for number in (*self[:-1], *self.moved)], axis=1)
 
     def idle_steps(self, steps: jax.Array) -> jax.Array:
         """The steps from its last visit to the step `steps`."""

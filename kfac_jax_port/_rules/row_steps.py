@@ -20,9 +20,10 @@ class Pace(NamedTuple):
 
     lookup_square: Any  # `e`: the squared norm that one lookup typically adds to `∇ G⁻¹`
     rate: Any  # what the caller will multiply the direction by
-    pooling: Any  # how many times as far a row steps because a bag averages it with others
+    reach: Any  # `√(t + 16)`, times what a bag adds by pooling the row with others
     steepness: Any  # the rate, over the length of a step that would remove the typical loss
     scale: Any  # the factor `s` that the table has found, times the root of its width
+    forgetting: Any  # the logarithm of what a rare row is divided by in an epoch, once the data repeats
 
 
 def visited(row: Row, lookups: jax.Array, steps: jax.Array) -> Row:
@@ -53,8 +54,10 @@ def with_square(row: Row, lookups: jax.Array, square: jax.Array, pace: Pace) -> 
 
 def multiplier(row: Row, square: jax.Array, lookups: jax.Array, pace: Pace, context: Context) -> jax.Array:
     """What takes a row's `∇ G⁻¹`, whose squared norm is `square`, to its step over the rate."""
-    evidence = jnp.sqrt((row.count + settings.PRIOR_COUNT) / _age(context, square.dtype)) / pace.pooling
-    steepness = pace.steepness
+    evidence = jnp.sqrt(row.count + settings.PRIOR_COUNT) / pace.reach
+    # A row's curvature grows with its lookups, as far as their gradients do not already count in its size.
+    crowding = lookups * jax.lax.rsqrt(jnp.maximum(row.square, 1)) / settings.MANY_LOOKUPS
+    steepness = pace.steepness * (1 + crowding)
     if context.steps_per_epoch is not None:
         evidence /= 1 + (settings.REPEAT_BOOST - 1) * _memorizing(row, context)
         steepness /= 1 + (settings.REPEAT_BOUND - 1) * context.repetition.astype(square.dtype)
@@ -66,15 +69,8 @@ def multiplier(row: Row, square: jax.Array, lookups: jax.Array, pace: Pace, cont
 
 def forgotten(row: Row, lookups: jax.Array, pace: Pace, context: Context) -> jax.Array:
     """The share of a `visited` row that this visit takes away: its part of an epoch's forgetting."""
-    in_an_epoch = (
-        settings.FORGET * _memorizing(row, context) * pace.rate * jnp.sqrt(_age(context, lookups.dtype))
-    )
     part = jnp.minimum(factors.ratio(lookups * context.epochs.astype(lookups.dtype), row.count), 1)
-    return -jnp.expm1(-in_an_epoch * part)
-
-
-def _age(context: Context, dtype: Any) -> jax.Array:
-    return context.steps.astype(dtype) + settings.FIRST_STEPS
+    return -jnp.expm1(-pace.forgetting * _memorizing(row, context) * part)
 
 
 def _memorizing(row: Row, context: Context) -> jax.Array:

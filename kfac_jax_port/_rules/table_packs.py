@@ -1,6 +1,7 @@
 """The step of all tables, pack by pack: `row_steps` for each slot, between sums over each table."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ class TableStep(NamedTuple):
 def tile_owners(pack: Pack, places: Mapping[str, int]) -> np.ndarray:
     """The place of each tile's table, or -1."""
     return np.array([places.get(name, -1) for name in pack.names])[pack.tiling.owners]
+
+
+def _once(by_slot: jax.Array) -> jax.Array:
+    """`once` for any shape. Without it, a CPU repeats all that leads to the array in a slow, scalar loop."""
+    return once(by_slot.ravel()).reshape(by_slot.shape)
 
 
 class Slots(NamedTuple):
@@ -60,7 +66,7 @@ class Tables:
     def spread(self, pack: Pack, *by_table: Any) -> Any:
         """Each as `(tiles, 1)`, to broadcast against the pack's slots."""
         joined = jnp.stack(jnp.broadcast_arrays(*by_table), axis=1).astype(pack.rows[0].dtype)
-        return jax.lax.split(pick(joined, tile_owners(pack, self.places)), [1] * len(by_table), 1)
+        return jax.lax.split(pick(_once(joined), tile_owners(pack, self.places)), [1] * len(by_table), 1)
 
     def totals(self, pack: Pack, *by_slot: jax.Array) -> jax.Array:
         """Each one's sums by table, stacked. The tables of other packs have zeros."""
@@ -108,18 +114,20 @@ class Tables:
         damped = 1 + context.options.damping * settings.TABLE_OUTPUT_DAMPING + part(context.inverses.shift)
         # The loss's fall, if every lookup moved its row by 1 in each column.
         slope = jnp.sum(lookups * damped * factors.root(lookup_square * self.widths))
-        rate: Any = 1.0  # where it is unknown, nothing is bounded
-        steepness: Any = 0.0
+        rate = plain = jnp.ones_like(fresh)
+        steepness = jnp.zeros_like(fresh)  # where the rate is unknown, nothing is bounded
         if context.rates is not None:
-            rate = part(context.rates)
+            rate, plain = part(context.rates.whole), part(context.rates.plain)
             steepness = rate * factors.ratio(slope, part(context.history.loss))
         # A bag's learned weights grow while the table steps, like a layer's learned input.
         is_learned = np.array([not block.reads_data for block in self.blocks])
         trace = jnp.where(self.weight > 0, factors.ratio(self.weight, self.rows), 1)
         trace = jnp.maximum(trace, settings.LEAST_INPUT * is_learned)
-        pooling = jax.lax.rsqrt(jnp.maximum(trace, jnp.sqrt(trace)))
+        root_age = jnp.sqrt(context.steps.astype(trace.dtype) + settings.FIRST_STEPS)
+        reach = root_age * jax.lax.rsqrt(jnp.maximum(trace, jnp.sqrt(trace)))
+        forgetting = jnp.minimum(settings.FORGET * plain * root_age, settings.MOST_FORGOTTEN)
         scale = jnp.exp(part(context.history.log_scale)) * np.sqrt(self.widths) * part(context.fade)
-        return row_steps.Pace(lookup_square, rate, pooling, steepness, scale)
+        return row_steps.Pace(lookup_square, rate, reach, steepness, scale, forgetting)
 
     def stepped(
         self, pace: row_steps.Pace | None, pack: Pack, slots: Slots, stored: list[jax.Array]
@@ -127,33 +135,37 @@ class Tables:
         """By table, its step and what its rows keep; and the sums for a `Direction`."""
         context, tiling, half = self.context, pack.tiling, dataclasses.replace(pack, rows=slots.rows)
         # A GPU's compiler would repeat the read in kernels that may follow the write, and so copy it all.
-        before = jax.lax.optimization_barrier(tiling.tiled(tiling.join(stored)))
+        before = jax.lax.optimization_barrier(
+            tiling.tiled(tiling.place(stored) if stored[1:] else once(tiling.join(stored)))
+        )
         old, forgotten = row_state.Row.of(before), None
         row = row_steps.visited(old, slots.lookups, context.steps)
+        (clip,) = self.spread(pack, self.part(context.clips))
         if pace is None:
             multipliers, pulls = self._textbook_multipliers(pack, row, slots.lookups), []
         else:
-            clip, *numbers = self.spread(pack, self.part(context.clips), *pace)
-            pace = row_steps.Pace(*numbers)
+            pace = row_steps.Pace(*self.spread(pack, *pace))
             row = row_steps.with_square(row, slots.lookups, slots.squares, pace)
             multipliers = row_steps.multiplier(row, slots.squares, slots.lookups, pace, context)
-            multipliers, moved = jnp.where(slots.is_visited, multipliers, 0), old.moved
-            columns = half.by_slot(row_state.watched_columns) * (multipliers * clip)[..., None]
-            pull = jnp.where(slots.is_visited, -jnp.sum(columns * moved, -1), 0)
+            multipliers = _once(jnp.where(slots.is_visited, multipliers * clip, 0))
+            columns = [x * multipliers for x in jnp.unstack(half.by_slot(row_state.watched_columns), axis=-1)]
+            pull = jnp.where(slots.is_visited, -sum(map(operator.mul, columns, old.moved)), 0)
             if context.steps_per_epoch is not None:
-                forgotten = row_steps.forgotten(row, slots.lookups, pace, context)
-                forgotten = jnp.where(slots.is_visited, forgotten, 0)
-                moved *= 1 - forgotten[..., None]
-            row, pulls = row._replace(moved=moved - pace.rate[..., None] * columns), [pull, pull * pull]
-        sums = self.totals(pack, slots.squares * multipliers**2, *pulls)
+                forgotten = jnp.where(
+                    slots.is_visited, row_steps.forgotten(row, slots.lookups, pace, context), 0
+                )
+            kept = 1 if forgotten is None else 1 - forgotten
+            moved = [kept * x - pace.rate * column for x, column in zip(old.moved, columns, strict=True)]
+            row, pulls = row._replace(moved=moved), [pull, pull * pull]
+        sums = self.totals(pack, slots.squares * factors.ratio(multipliers, clip) ** 2, *pulls)
 
         def by_table(by_slot: jax.Array) -> list[jax.Array]:
             return tiling.split(jax.lax.collapse(by_slot, 0, 2))
 
-        multipliers = by_table(once(multipliers if pace is None else multipliers * clip))
-        shares = [None] * len(stored) if forgotten is None else by_table(once(forgotten))
-        after = jnp.where(slots.is_visited[..., None], row.stored(), before)
-        return ([*map(TableStep, half.tables(), multipliers, shares)], by_table(after)), sums
+        multipliers = by_table(multipliers)
+        shares = [None] * len(stored) if forgotten is None else by_table(forgotten)
+        after = jax.tree.map(lambda new, old: jnp.where(slots.is_visited, new, old), row, old).stored()
+        return ([*map(TableStep, half.tables(), multipliers, shares)], tiling.split(after)), sums
 
     def _textbook_multipliers(self, pack: Pack, row: row_state.Row, lookups: jax.Array) -> jax.Array:
         """The inverse of the input factor, and of the unit that `G` was divided by."""

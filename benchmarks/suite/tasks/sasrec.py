@@ -54,7 +54,7 @@ def build(name: str, folder: Path) -> Task:
         real = (batch["history"] > 0).T
         logits = jnp.einsum("upd,vpd->puv", *model.apply(params, batch["history"], batch["next"]))
         logits += jnp.where(real, -batch["log_count"].T, -1e9)[:, None, :]
-        labels = jnp.broadcast_to(jnp.arange(_BATCH), real.shape)
+        labels = jnp.broadcast_to(jnp.arange(real.shape[1]), real.shape)
         return losses.softmax_cross_entropy_with_integer_labels(logits, labels), real
 
     def loss(params: Params, batch: Batch) -> jax.Array:
