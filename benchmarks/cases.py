@@ -11,7 +11,6 @@ import optax
 from jax.typing import ArrayLike
 
 import kfac_jax_port as kj
-from benchmarks.suite.optimizers import schedule
 
 RATE = 0.03
 _bernoulli = kj.losses.sigmoid_binary_cross_entropy
@@ -23,7 +22,7 @@ class Case(NamedTuple):
     params: Any
     batches: Any  # stacked on their first axis
     score: Callable[[Any], Any]  # of the parameters after each step, stacked likewise
-    decays: bool = True  # whether the rate does
+    decays: bool = True  # whether the rate is `kj.schedule`, or else a constant `RATE`
     options: Mapping[str, Any] = {}  # for `kj.kfac`
 
     @property
@@ -31,23 +30,28 @@ class Case(NamedTuple):
         return jax.tree.map(lambda x: x[0], self.batches)
 
     @property
-    def schedule(self) -> optax.Schedule:
-        steps = len(jax.tree.leaves(self.batches)[0])
-        return schedule(RATE, steps) if self.decays else optax.constant_schedule(RATE)
+    def steps(self) -> int:
+        return len(jax.tree.leaves(self.batches)[0])
 
-    def train(self, tx: Any = None) -> tuple[Any, Any]:
-        """The parameters after each step, and the last state; by default, of `kj.kfac` at its defaults."""
-        tx = optax.with_extra_args_support(tx or kj.kfac(self.schedule, self.loss_fn, self.example))
+    @property
+    def schedule(self) -> optax.Schedule:
+        return kj.schedule(self.steps) if self.decays else optax.constant_schedule(RATE)
+
+    def train(self, tx: Any = None, whole_path: bool = True) -> tuple[Any, Any]:
+        """The parameters after each step or only the last, and the last state; by default of untuned K-FAC."""
+        tx = optax.with_extra_args_support(
+            tx or kj.kfac(self.schedule, self.loss_fn, self.example, **self.options)
+        )
 
         def step(run: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
             updates, state = tx.update(jax.grad(self.loss_fn)(run[0], batch), run[1], run[0], batch=batch)
             params = optax.apply_updates(run[0], updates)
-            return (params, state), params
+            return (params, state), params if whole_path else None
 
-        (_, state), path = jax.jit(lambda p, b: jax.lax.scan(step, (p, tx.init(p)), b))(
+        (last, state), path = jax.jit(lambda p, b: jax.lax.scan(step, (p, tx.init(p)), b))(
             self.params, self.batches
         )
-        return path, state
+        return path if whole_path else jax.tree.map(lambda x: x[None], last), state
 
 
 def at_end(score: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -257,21 +261,21 @@ def _last_steps(path: jax.Array, changes: Callable[[jax.Array], jax.Array]) -> j
 
 
 def drifting_ids(steps: float, seed: int = 0) -> Case:
-    """After that many steps, other ids take over. The score is their steps' size, over the promised one."""
+    """After that many steps, other ids take over. The score is their loss 600 steps on, over the least."""
     rng = np.random.default_rng(seed)
-    ids = rng.integers(0, 10, (int(steps) + 600, 64))
+    ids, truth = rng.integers(0, 10, (int(steps) + 600, 64)), rng.normal(0, 2, 20)
     ids[-600:] += 10
     return Case(
         lambda table, batch: kj.losses.l2_loss(table[batch[0]], batch[1]).mean(),
         np.zeros(20),
-        (ids, rng.normal(size=ids.shape)),
-        lambda path: _last_steps(path, lambda steps: steps[:, 10:] / 3),
+        (ids, truth[ids] + rng.normal(size=ids.shape)),
+        at_end(lambda table: 1 + jnp.mean((table - truth)[10:] ** 2)),
         decays=False,
     )
 
 
 def falling_gradient(times: float, seed: int = 0) -> Case:
-    """Late in a long run the loss gets that many times smaller. The score is as in `drifting_ids`."""
+    """Late in a long run the loss gets that many times smaller. The score is the steps' size over the rate."""
     rng = np.random.default_rng(seed)
     weights = np.where(np.arange(100_000) < 88_000, 1, 1 / times)
     return Case(

@@ -34,11 +34,11 @@ class Stages(NamedTuple):
     kernels: int
 
 
-def stages(build: Callable[[], models.Model], name: str, rate: float = 0.03) -> Stages:
+def stages(build: Callable[[], models.Model], name: str, scale: float = 1.0) -> Stages:
     """From empty caches in memory. K-FAC has row-sparse gradients, and Adam dense."""
     loss_fn, init, batch = build()
     params = jax.jit(init)()
-    tx = kj.kfac(rate, loss_fn, batch) if name == "K-FAC" else optax.adam(1e-3)
+    tx = kj.kfac(kj.schedule(1000, scale), loss_fn, batch) if name == "K-FAC" else optax.adam(1e-3)
     jax.clear_caches()
     times = [time.perf_counter()]
     state = jax.block_until_ready(tx.init(params))
@@ -53,14 +53,14 @@ def stages(build: Callable[[], models.Model], name: str, rate: float = 0.03) -> 
 
 
 def second_run(build: Callable[[], models.Model], name: str) -> float:
-    """In a process of its own, after one that filled the cache. K-FAC's has another rate."""
+    """In a process of its own, after one that filled the cache. K-FAC's has another scale."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         os.environ["JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS"] = "1"
-        for rate in (0.03, 0.01):
+        for scale in (1.0, 0.5):
             with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found = pool.submit(stages, build, name, rate).result()
+                found = pool.submit(stages, build, name, scale).result()
     return sum(found[:3])
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import optax
 
 import kfac_jax_port as kj
-from benchmarks import cases
+from benchmarks import cases, wrecks
 from benchmarks.data import DataError
-from benchmarks.suite import optimizers, report, store, tasks
+from benchmarks.suite import report, tasks
 from benchmarks.suite.task import Task
 from kfac_jax_port import _settings as settings  # private; this benchmark exists to question it
 
@@ -25,7 +25,6 @@ WITHOUT = {
     "INPUT_DAMPING": 1e-4,
     "OUTPUT_DAMPING": 1e-4,
     "TABLE_OUTPUT_DAMPING": 1.0,
-    "LONE_DAMPING": 1.0,
     "FORGETTING": _NEVER,
     "MEMORY": _NEVER,
     "CLIP": _NEVER,
@@ -36,28 +35,51 @@ WITHOUT = {
     "OWN_SCALE": _NEVER,
     "RARE_FEATURE": 0.0,
     "VECTOR_SCALE": 1.0,
-    "HEAD_SCALE": 1.0,
-    "TOWER_SCALE": 1.0,
-    "PRIOR_LOOKUPS": 0.0,
-    "PRIOR_VISITS": 0.0,
-    "MOST_REACH": 1.0,
-    "COUNT_DECAY": 1 - 1e-7,
+    "TIED_SCALE": 1.0,
+    "USUAL_OUTPUT": _NEVER,
+    "PRIOR_COUNT": 0.0,
+    "PRIOR_SQUARES": 1e-6,
+    "LEAST_LOSS": 1.0,
+    "LOSS_SHARE": 1.0,
+    "LOSS_RISE": _NEVER,
+    "MANY_LOOKUPS": _NEVER,
+    "SCALE_GAIN": 0.0,
+    "MOST_LOG_SCALE": 30.0,
+    "FORGET": 0.0,
+    "REPEAT_BOOST": 1.0,
+    "REPEAT_BOUND": 1.0,
+    "MOST_FORGOTTEN": _NEVER,
+    "FEW_LOOKUPS": _NEVER,
+    "WARMUP": 0.0,
+    "OPEN_WARMUP": 1.0,
+    "FIRST_STEPS": 1.0,
+    "OPEN_REPEAT": 1.0,
+    "LAYER_SCALE": 1.0,
+    "SMALL_INPUT": 1.0,
+    "HEAD_START": 0.0,
     "STALE_RISE": _NEVER,
     "STALE_FALL": _NEVER,
     "STALE_TRACE": _NEVER,
 }
-TASKS = ("flights-cancelled", "gowalla", "clinc150", "codex", "sasrec", "kjv-tied")
-CASES = {
-    "clicks": 0.02,
-    "rare_output": 0.002,
-    "noisy_labels": 0.002,
-    "small_tied_table": 0.003,
-    "unlike_features": 1000,
-    "corrupt_batch": 1e5,
-    "late_feature": 1e4,
-    "faint_feature": 1e-3,
-    "drifting_ids": 3000,
-    "falling_gradient": 100,
+TASKS = ("flights-cancelled", "movielens-plain", "clinc150", "codex", "codex-x8", "sasrec", "kjv-tied")
+CASES: dict[str, Callable[..., cases.Case]] = {
+    make.__name__: functools.partial(make, size)
+    for make, size in (
+        (cases.clicks, 0.02),
+        (cases.rare_output, 0.002),
+        (cases.noisy_labels, 0.002),
+        (cases.small_tied_table, 0.003),
+        (cases.unlike_features, 1000),
+        (cases.corrupt_batch, 1e5),
+        (cases.late_feature, 1e4),
+        (cases.faint_feature, 1e-3),
+        (cases.falling_gradient, 100),
+        (wrecks.ratings, 1),
+        (wrecks.scarce_clicks, 0.0009),
+        (wrecks.raw_features, 1000),
+        (wrecks.large_targets, 1e4),
+        (wrecks.repeated_clicks, 10),
+    )
 }
 Score = Callable[[np.ndarray], float]  # of the constants' values
 
@@ -73,13 +95,13 @@ def _set_to(values: jax.Array) -> Iterator[None]:
         vars(settings).update(usual)
 
 
-def of_task(task: Task, seed: int) -> Score:
-    """The validation loss, at the task's stored setting."""
-    tuned, batches = store.settings(task, ["kfac"])["kfac"], task.batches(task.steps, seed)
-    if task.open_ended:
-        raise store.SettingsError(f"{task.name} has no known length. Choose a task that has one.")
-    rate = optimizers.schedule(tuned["rate"], task.steps)
-    tx = kj.kfac(rate, task.loss, batches[0], weight_decay=tuned.get("weight_decay", 0))
+def of_task(task: Task, seed: int, scale: float = 1.0) -> Score:
+    """The validation loss, with no average."""
+    batches, rate = (
+        task.batches(task.steps, seed),
+        kj.schedule(None if task.open_ended else task.steps, scale),
+    )
+    tx = kj.kfac(rate, task.loss, batches[0], steps_per_epoch=task.steps_per_epoch if task.repeats else None)
     init = jax.jit(tx.init)
 
     @jax.jit(donate_argnums=(0, 1))
@@ -99,13 +121,17 @@ def of_task(task: Task, seed: int) -> Score:
     return score
 
 
-def of_case(case: cases.Case) -> Score:
+def of_case(case: cases.Case, scale: float = 1.0) -> Score:
+    """The case's score, or the last of them."""
+
     @jax.jit
     def train(params: Any, batches: Any, values: jax.Array) -> Any:
         with _set_to(values):
-            return case._replace(params=params, batches=batches).train()[0]
+            rate = kj.schedule(case.steps, scale) if case.decays else case.schedule
+            tx = kj.kfac(rate, case.loss_fn, case.example, **case.options)
+            return case._replace(params=params, batches=batches).train(tx, whole_path=not case.decays)[0]
 
-    return lambda values: float(case.score(train(case.params, case.batches, values)))
+    return lambda values: float(np.ravel(case.score(train(case.params, case.batches, values)))[-1])
 
 
 def scores(score: Score, constants: list[str]) -> list[float]:
@@ -121,6 +147,7 @@ def main() -> None:
     parser.add_argument("--without", nargs="+", choices=WITHOUT, default=[*WITHOUT], help="the constants")
     parser.add_argument("--data", type=Path, default="data", help="the folder that holds gowalla/, kjv/, ...")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=1.0, help="the schedule's; 10 tries the guards")
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.names if name not in (*tasks.TASKS, *CASES)]:
         parser.error(
@@ -129,9 +156,9 @@ def main() -> None:
     columns, log = [], functools.partial(print, flush=True)
     for name in options.names:
         if name in CASES:
-            score = of_case(getattr(cases, name)(CASES[name], options.seed))
+            score = of_case(CASES[name](options.seed), options.scale)
         else:
-            score = of_task(tasks.load(name, options.data), options.seed)
+            score = of_task(tasks.load(name, options.data), options.seed, options.scale)
         usual, *others = scores(score, options.without)
         columns.append([f"{usual:.4g}", *("" if x == usual else f"{x:.4g}" for x in others)])
         log(f"{name}: {usual:.4g} with all constants")
@@ -142,5 +169,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (DataError, store.SettingsError) as error:
+    except DataError as error:
         sys.exit(str(error))

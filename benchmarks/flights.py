@@ -1,4 +1,4 @@
-"""How soon do K-FAC and Muon reach tuned Adam's loss? A Flax model of flight delays, on real data."""
+"""Untuned K-FAC against tuned Adam, Adagrad and Muon, on a Flax model of real flight delays."""
 
 import argparse
 import functools
@@ -18,13 +18,13 @@ from benchmarks.suite.runner import Point, Runner, forms
 from benchmarks.suite.task import Task
 from benchmarks.suite.tuning import MAIN_TASK
 
-_OPTIMIZERS = ("adam", "muon", "kfac")
+_OPTIMIZERS = ("adam", "adagrad", "muon", "kfac")
 _FIRST_RUNG = -4  # the search starts at a quarter of Adam's steps, which spares the long runs
 _EVERY = 8  # steps between evaluations, which are not timed
 
 
 def race(task: Task, settings: dict[str, Any], bar: tqdm) -> tuple[str, list[plots.Curve]]:
-    """A table of what each optimizer needs to reach Adam's final loss, and the curves of those runs."""
+    """A table of each optimizer's loss and what it needs to reach Adam's, and the curves of those runs."""
 
     def progress(name: str, steps: int, point: Point) -> None:
         bar.set_description(f"{LABELS[name]}, {steps} steps", refresh=False)
@@ -56,17 +56,26 @@ def race(task: Task, settings: dict[str, Any], bar: tqdm) -> tuple[str, list[plo
         shown = min(own.runs.values(), key=lambda run: (max(run.loss, target), run.steps))
         ratio = f"{task.calibration(shown.params):.3f}" if task.calibration else ""
         compiling = f"{own.runner.compile_seconds:.1f}"
-        rows.append([LABELS[name], *(figures or ["missed", "", ""]), compiling, ratio])
+        rows.append(
+            [
+                LABELS[name],
+                f"{own.point(task.steps).loss:.4f}",
+                *(figures or ["missed", "", ""]),
+                compiling,
+                ratio,
+            ]
+        )
         curves.append(plots.Curve(name, shown.curve))
     header = [
         "optimizer",
+        f"loss after {task.steps} steps",
         "steps",
         "seconds",
         "times sooner",
         "seconds to compile",
         "predicted / true delays",
     ]
-    return f"To reach tuned Adam's validation loss of {target:.4f}:\n\n{report.table(header, rows)}", curves
+    return f"The validation loss, and what it takes to reach Adam's:\n\n{report.table(header, rows)}", curves
 
 
 def main() -> None:
@@ -79,15 +88,15 @@ def main() -> None:
 
     print("Reading the flights", flush=True)
     task = tasks.load(MAIN_TASK)
-    settings = store.settings(task, _OPTIMIZERS)
+    settings = store.settings(task, task.baselines)
     print(f"\n{kj.describe(task.loss, task.initial_params(0), task.batches(1, 0)[0])}\n", flush=True)
     with tqdm(
         total=task.steps, leave=False, disable=None, bar_format="{l_bar}{bar}| {elapsed}{postfix}"
     ) as bar:
         table, curves = race(task, settings, bar)
     print(
-        f"{table}\n\nAdam and Muon are tuned on both rates, momentum, β₂ and weight decay, and K-FAC on its\n"
-        "rate and weight decay. Each length is a run with its own schedule, and its seconds leave out\n"
+        f"{table}\n\nThe baselines are tuned on both rates, momentum, β₂ and weight decay. K-FAC has only\n"
+        "kj.schedule(steps). Each length is a run with its own schedule, and its seconds leave out\n"
         f"compiling. A calibrated model predicts 1.0 times the true delays.\nRun on {report.machine()}."
     )
     if options.plot or options.out:

@@ -47,7 +47,8 @@ def main() -> None:
             counts = 0.99 * counts + np.bincount(batch["ids"], minlength=ROWS)
         # The state's layout is private; this benchmark reads it to check it.
         stored, steps = run.state.stacks["table"].rows["table"], run.state.steps
-        kept = row_state.decoded(stored, steps).count / row_state.unit(steps, stored.dtype)
+        row = row_state.Row.of(stored)
+        kept = row.recent * 0.99 ** row.idle_steps(steps - 1)
         error = np.max(abs(np.asarray(kept) - counts) / (counts + 1e-12))
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e6 if sys.platform == "darwin" else 1e3

@@ -12,7 +12,7 @@ _MOST_STEPS = 200
 
 def _seconds(runner: Runner) -> float:
     steps = min(runner.task.steps, _MOST_STEPS)
-    return runner(0.003, steps).seconds / steps
+    return runner(1.0 if runner.optimizer == "kfac" else 0.003, steps).seconds / steps
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -32,9 +33,9 @@ def _percent(loss: float, reference: float) -> str:
     return f"{loss / reference - 1:+.1%}"
 
 
-def _kfac(task: Task, cache: Path, **changes: object) -> Callable[..., float]:
+def _kfac(task: Task, cache: Path, **changes: Any) -> Callable[..., float]:
     """K-FAC's loss on the task with those changes, from a scale and a seed."""
-    task = dataclasses.replace(task, **changes)  # type: ignore[arg-type]
+    task = dataclasses.replace(task, **changes)
     tuner = Tuner(Runner(task, "kfac", sparse=task.has_tables), cache, _log)
     return lambda scale=1.0, seed=SEEDS[0]: tuner.loss(Setting(scale), task.steps, seed)
 
@@ -57,9 +58,8 @@ def row(task: Task, cache: Path, settings: Path = store.SETTINGS) -> list[str]:
     }
     form = min(tuned, key=lambda form: tuned[form]["loss"])
     name, steps = form.split()[-1], tuned[form].get("length", task.steps)
-    baseline = functools.partial(
-        Tuner(Runner(task, name, sparse=form != name), cache, _log).loss, Setting.of(name, tuned[form])
-    )
+    setting = Setting.of(name, tuned[form])
+    baseline = functools.partial(Tuner(Runner(task, name, sparse=form != name), cache, _log).loss, setting)
     theirs = statistics.fmean(baseline(steps, seed) for seed in SEEDS)
     ours = statistics.fmean(kfac(seed=seed) for seed in SEEDS)
     cells |= {"best baseline": label(form), "its loss": f"{theirs:#.4g}", "K-FAC": f"{ours:#.4g}"}
@@ -73,16 +73,16 @@ def row(task: Task, cache: Path, settings: Path = store.SETTINGS) -> list[str]:
             cells["best scale"] = _best_scale(kfac, 1.0)
         else:
             cells["half the data costs"] = _percent(
-                _on_half(task, name, form, tuned, cache), baseline(steps, SEEDS[0])
+                _on_half(task, name, form != name, setting, cache), baseline(steps, SEEDS[0])
             )
     return [*cells.values()]
 
 
-def _on_half(task: Task, name: str, form: str, tuned: dict[str, dict[str, float]], cache: Path) -> float:
+def _on_half(task: Task, name: str, sparse: bool, setting: Setting, cache: Path) -> float:
     """The baseline's loss after as many passes over half of the examples."""
     half = dataclasses.replace(task, train=jax.tree.map(lambda column: column[::2], task.train))
-    tuner = Tuner(Runner(half, name, sparse=form != name), cache, _log)
-    return tuner.loss(Setting.of(name, tuned[form]), task.steps // 2, SEEDS[0])
+    tuner = Tuner(Runner(half, name, sparse=sparse), cache, _log)
+    return tuner.loss(setting, task.steps // 2, SEEDS[0])
 
 
 def main() -> None:

@@ -10,16 +10,18 @@ import orbax.checkpoint as ocp
 
 import kfac_jax_port as kj
 
+STEPS = 30
+
 
 def loss_fn(params, ids):
     logits = params["table"][ids] @ params["kernel"]
     return kj.losses.softmax_cross_entropy_with_integer_labels(logits, ids % 3).mean()
 
 
-def train(folder, steps=30):
+def train(folder, steps=STEPS):
     first, second = jax.random.split(jax.random.key(0))
     params = {"table": 0.1 * jax.random.normal(first, (100, 8)), "kernel": jax.random.normal(second, (8, 3))}
-    tx = kj.kfac(0.03, loss_fn, np.zeros(64, "int32"))
+    tx = kj.kfac(kj.schedule(STEPS), loss_fn, np.zeros(64, "int32"))
     run = {"params": params, "state": tx.init(params)}
 
     @jax.jit

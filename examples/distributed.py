@@ -42,7 +42,7 @@ def loss_fn(params, ids):
     return kj.losses.softmax_cross_entropy_with_integer_labels(logits, ids % 3).mean()
 
 
-tx = kj.kfac(0.03, loss_fn, jax.ShapeDtypeStruct((256,), "int32"))
+tx = kj.kfac(kj.schedule(30), loss_fn, jax.ShapeDtypeStruct((256,), "int32"))
 state = tx.init(params)
 
 

@@ -25,7 +25,7 @@ user = layers.Embedding(USERS, 4, name="users")(inputs["user"])
 item = layers.Embedding(ITEMS, 4, name="items")(inputs["item"])
 hidden = layers.Dense(16, "relu")(layers.Concatenate()([user, item, user * item]))
 model = kj.keras.Model(inputs, layers.Dense(1, "sigmoid")(hidden))
-optimizer = kj.keras.Optimizer(0.03, use_ema=True)
+optimizer = kj.keras.Optimizer(use_ema=True)  # `fit` gives it the schedule
 model.compile(optimizer, "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
 print(model.describe(ids, clicks))
 

@@ -32,7 +32,7 @@ def loss_fn(params, batch):
 
 
 # 1. Train for long enough that the model learns some of the noise in its labels.
-tx = kj.kfac(optax.linear_schedule(0.02, 0.0, STEPS), loss_fn, batches[0], weight_decay=0.5)
+tx = kj.kfac(kj.schedule(STEPS), loss_fn, batches[0], weight_decay=0.5)
 
 
 @jax.jit

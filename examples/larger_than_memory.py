@@ -43,7 +43,7 @@ def step(params, state, ids):
     return optax.apply_updates(params, updates), state, loss
 
 
-tx = kj.kfac(0.1, loss_fn, in_use[:1024])
+tx = kj.kfac(kj.schedule(100), loss_fn, in_use[:1024])
 state = kj.offload(tx.init)(params)
 step = kj.offload(step, argnums=(0, 1))
 for index in range(100):

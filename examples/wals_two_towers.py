@@ -71,7 +71,7 @@ params = jax.jit(model.init)(jax.random.key(0), np.arange(1))["params"]
 params["user"]["table"]["embedding"] = 2 * factors.rows
 params["item"]["table"]["embedding"] = 2 * factors.cols
 
-tx = kj.kfac(optax.linear_schedule(0.02, 0, STEPS), loss_fn, sample())
+tx = kj.kfac(kj.schedule(STEPS), loss_fn, sample())
 state = jax.jit(tx.init)(params)
 
 

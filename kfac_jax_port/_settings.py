@@ -4,7 +4,7 @@
 INPUT_DAMPING, OUTPUT_DAMPING, TABLE_OUTPUT_DAMPING = 0.1, 1.0, 5.0
 # Without `normalize` nothing else bounds a step, so every block has these. The last adds to a row's count.
 TEXTBOOK_INPUT_DAMPING, TEXTBOOK_OUTPUT_DAMPING, TEXTBOOK_LOOKUPS = 0.3, 3.0, 3.0
-COUNT_DECAY = 0.99  # of that count, on each step
+TEXTBOOK_DECAY = 0.99  # of that count, on each step
 
 # A running mean gives the value after `t` others the share max(FORGETTING / (t + FORGETTING), 1 / MEMORY).
 FORGETTING, MEMORY = 20.0, 1000.0
@@ -27,7 +27,7 @@ LOSS_SHARE, LOSS_RISE = (
     0.5,
     1.25,
 )  # a refresh's share in the loss's mean, and the most that it multiplies it by
-MANY_LOOKUPS = 30.0  # in a batch; a row with more has a tighter bound
+MANY_LOOKUPS = 30.0  # in a batch; a row with more has a tighter bound, by at most this factor
 SCALE_GAIN, MOST_LOG_SCALE = 0.07, 1.5  # how quickly a table finds its scale, and how far that may grow
 
 # Where the data repeats, a row forgets this many times its table's pace in an epoch. To make up for that,

@@ -3,13 +3,11 @@
 Each block is a matrix of inputs × outputs. `observe` takes rows `a` and `g`, and `step` the gradient.
 """
 
-from types import SimpleNamespace
-
 import numpy as np
 
 DEFAULTS = {"damping": 1.0, "absolute_damping": 0.0, "normalize": True, "decay": 0.8}
-DEFAULTS |= {"update_every": 32, "invert_every": 32, "momentum": 0.6, "weight_decay": 0.0, "table_scale": 3.0}
-DEFAULTS |= {"orthogonalize": True, "decay_idle_rows": True}
+DEFAULTS |= {"update_every": 32, "invert_every": 32, "momentum": 0.6, "weight_decay": 0.0, "table_scale": 1.5}
+DEFAULTS |= {"orthogonalize": True, "decay_idle_rows": True, "steps_per_epoch": None}
 
 
 def is_due(t, every):
@@ -54,7 +52,7 @@ def gram_of(whitened):
 class Dense:
     has_momentum, momentum_first, reads_data = True, True, False
     sums, seen, at_refresh, m, stale = None, 0, 0, 0, False
-    clips, restarts, decays = 0, 0, 1
+    clips, restarts = 0, 0
 
     def __init__(self, options):
         self.o, self.means = options, {}
@@ -145,24 +143,15 @@ class Dense:
     def scale(self):
         return 1
 
+    def input_size(self):
+        return 1 if self.reads_data else np.sqrt(mean(self.A))
+
+    def under_schedule(self):
+        return 2 * np.clip(self.input_size(), 0.1, 1)
+
 
 class FirstLayer(Dense):
     reads_data = True
-
-
-class Head(Dense):
-    times, decays = 3, 1
-
-    def __init__(self, options):
-        super().__init__(SimpleNamespace(**vars(options) | {"orthogonalize": False}))
-        self.alpha = self.gamma = 10 * options.damping
-
-    def scale(self):
-        return self.times
-
-
-class Tower(Head):
-    times = decays = 0.1
 
 
 class LoneScale(Dense):
@@ -183,6 +172,9 @@ class LoneScale(Dense):
         U = M @ self.G_inverse / unit
         size = np.sqrt(np.mean(U**2 * self.multipliers()))
         return U / size * self.ratio(size) * min(np.sqrt(unit), 1)
+
+    def input_size(self):
+        return np.sqrt(mean(self.factors()[0]))
 
     def scale(self):
         return 0.2 if self.o.normalize else 1
@@ -206,26 +198,32 @@ class TiedTable(Dense):
         A1 = self.sums[0] / self.sums[1]
         return self.sized(self.textbook(gradient) / np.trace(A1), A1, np.trace(A1))
 
+    def input_size(self):
+        return np.sqrt(mean(self.sums[0] / self.sums[1]))
+
     def scale(self):
-        return self.o.table_scale
+        return self.o.table_scale * (2 if self.o.normalize else 1)
 
 
 class Table(Dense):
     has_momentum = momentum_first = False
-    c, visits, v = 0, 0, 1
+    c, lookups, v, moved, log_s, loss, pulls = 0, 0, 1, 0, 0, None, None
 
     def __init__(self, options):
         super().__init__(options)
-        self.alpha, self.gamma = options.damping * (1 if options.normalize else 3), options.damping * 3
+        self.alpha, self.gamma = options.damping * 3, options.damping * (5 if options.normalize else 3)
 
-    def observe(self, a, g):
+    def observe(self, a, g, weights, losses):
         self.length = a.shape[1]
+        typical = max(np.average(losses**0.25, weights=weights) ** 4 * weights.sum(), weights @ losses / 4)
+        self.loss = typical if self.loss is None else min((self.loss + typical) / 2, 1.25 * self.loss)
         self.refresh(np.full((1, 1), len(a)), len(a), g.T @ g)
 
     def invert(self):
         rows, G = self.sums[1:]
         s = np.sqrt(self.o.absolute_damping * self.length / mean(G))
         self.G_inverse = np.linalg.inv(damped(G / mean(G) if self.o.normalize else G, self.gamma + s))
+        self.damped = 1 + self.gamma + s
         self.absolute = s / self.length * rows
 
     def norm(self, gradient):
@@ -239,25 +237,43 @@ class Table(Dense):
     def textbook(self, gradient, _, b):
         return (self.sums[1] / self.count(b))[:, None] * gradient @ self.G_inverse
 
-    def step(self, gradient, _, b):
-        H, held, count = gradient @ self.G_inverse, b > 0, self.count(b)
-        each = (H**2).sum(1) / np.maximum(b, 1)
+    def step(self, gradient, W, b):
+        H, held, d, pace = gradient @ self.G_inverse, b > 0, W.shape[1], self.rate * self.o.table_scale
+        each = (H**2).mean(1) / np.maximum(b, 1)
         e = self.running("e", np.average(each[held], weights=1 / b[held]))
-        self.visits = self.visits + held
-        own = np.minimum(each / e, 900 * np.maximum(self.v, 1))
-        self.v = self.v + held * (own - self.v) / np.minimum(self.visits + 3, 1000)
-        U = H / np.sqrt(e * self.v * count)[:, None]
-        U /= np.sqrt(self.running("size", np.mean(U[held] ** 2)))
-        U /= np.maximum(np.sqrt(np.mean(U**2, 1)) / 30, 1)[:, None]
-        return U * np.clip(np.sqrt(b / np.maximum(self.usual, 1e-300)), 1, 3)[:, None]
+        self.lookups = self.lookups + b
+        share = np.maximum(b / (self.lookups + 9), 0.001)
+        self.v = self.v + held * share * (np.minimum(each / e, 900 * np.maximum(self.v, 1)) - self.v)
+        size = np.sqrt(np.maximum(e * np.maximum(self.v, 1), each / 900))
+
+        epochs = max((self.t + 1) / (self.o.steps_per_epoch or np.inf), 1)
+        repeated = min(epochs - 1, 1)
+        memorizing = repeated / (1 + self.lookups / epochs / 1000)
+        R = pace * np.sqrt(self.t + 16)
+        slope = b.sum() * d * np.sqrt(e) * self.damped
+        crowding = 1 + b / np.sqrt(np.maximum(self.v, 1)) / 30
+        length = 1 / (
+            np.sqrt(self.lookups + 3) / (R * (1 + 7 * memorizing))
+            + slope * crowding / (self.loss * (1 + 2 * repeated))
+        )
+        U = (np.exp(self.log_s) * length / size)[:, None] * H
+        part = np.minimum(b * epochs / np.maximum(self.lookups, 1), 1)
+        forgotten = 1 - np.exp(-min(16 * R, 4) * memorizing * part)[:, None]
+
+        a = -(U * self.moved).sum(1) / pace
+        if a.any():
+            square, share = a @ a + 0.1 * a.sum() ** 2, max(20 / (self.t + 20), 0.001)
+            self.pulls = square if self.pulls is None else (1 - share) * self.pulls + share * square
+            z = (1 - repeated) * a.sum() / np.sqrt(self.pulls)
+            self.log_s = np.clip(self.log_s + 0.07 * z / np.sqrt(self.t + 4), 0, 1.5)
+        self.moved = (1 - forgotten) * self.moved - U
+        return (U + forgotten * W) / pace
+
+    def under_schedule(self):
+        return 1
 
     def scale(self):
         return self.o.table_scale
-
-
-class TableUnderAHead(Table):
-    def scale(self):
-        return self.o.table_scale / 3
 
 
 class Fallback(Dense):
@@ -265,6 +281,9 @@ class Fallback(Dense):
         pass
 
     invert = observe
+
+    def input_size(self):
+        return 1
 
     def norm(self, gradient):
         return np.linalg.norm(gradient)
@@ -290,14 +309,14 @@ def grown(momentum, t):
     return min(max(momentum, 0.95), h / (1 + h))
 
 
-def train(blocks, weights, model, batches, rate, o):
+def train(blocks, weights, model, batches, rate, o, is_schedule=False):
     """Yields the weights after each step. `model` gives, by block, gradients, rows and a table's lookups."""
     for t, batch in enumerate(batches):
         gradients, rows, lookups = model(weights, batch)
         stale = t > 0 and o.normalize and sum(own.judge(gradients[name]) for name, own in blocks.items())
         beta = grown(o.momentum, t)
         for name, block in blocks.items():
-            block.t, block.h = t, beta / (1 - beta)
+            block.t, block.h, block.rate = t, beta / (1 - beta), rate(t)
             if refreshed := stale or is_due(t, o.update_every):
                 block.observe(*rows[name])
             if stale or is_due(t, o.invert_every):
@@ -311,6 +330,8 @@ def train(blocks, weights, model, batches, rate, o):
             if block.has_momentum and not first:
                 D = block.nesterov(D, o.momentum)
             decaying = W if b is None or o.decay_idle_rows else W * (b > 0)[:, None]
-            step = block.scale() * D + block.decays * o.weight_decay * decaying
+            step = (
+                block.scale() * (block.under_schedule() if is_schedule else 1) * D + o.weight_decay * decaying
+            )
             weights = weights | {name: W - rate(t) * step}
         yield weights

@@ -50,11 +50,15 @@ def densify(tree):
     return jax.tree.map(lambda leaf: leaf.to_dense() if is_sparse(leaf) else leaf, tree, is_leaf=is_sparse)
 
 
-def decayed_counts(state, name="params"):
+def row_numbers(state, name="params"):
     (stack,) = (own for own in state.stacks.values() if name in getattr(own, "rows", ()))
-    count, visits, _ = stack.rows[name].T
-    idle_eras = state.steps // 4096 - visits // 1024
-    return count * jnp.exp(np.log(0.99) * (state.steps % 4096 + 4096 * idle_eras))
+    return stack.rows[name]
+
+
+def decayed_counts(state, name="params"):
+    """Each row's lookups, of which every step has since taken 1%."""
+    _, _, recent, last_visit = row_numbers(state, name).T[:4]
+    return recent * jnp.exp(np.log(0.99) * ((state.steps - 1 - last_visit.astype("int32")) % 2**24))
 
 
 def by_stack(state):

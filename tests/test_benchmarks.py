@@ -4,6 +4,7 @@ import gzip
 import importlib.util
 import json
 import struct
+import zipfile
 
 import numpy as np
 import pytest
@@ -53,6 +54,47 @@ def test_text_loaders_read_the_same_however_the_file_was_saved(tmp_path, encode)
     assert data.load_kjv(tmp_path) == ["In the beginning.", "Amen."]
     assert [part.tolist() for part in data.load_movielens(tmp_path)] == [[1, 0, 1], [1, 1, 0], [4.5, 1, 3]]
     assert data.load_clinc150(tmp_path) == ([("hi", "greet")], [("bye", "part")], [("yo", "greet")])
+
+
+def archive(path, files):
+    path.parent.mkdir()
+    with zipfile.ZipFile(path, "w") as zipped:
+        for name, text in files.items():
+            zipped.writestr(name, text)
+
+
+@pytest.mark.parametrize("form", ["plain", "windows", "blank lines"])
+def test_the_large_data_sets_are_read_from_their_archives(tmp_path, form):
+    pytest.importorskip("pandas")
+    head = (
+        "user_id,click_article_id,click_timestamp,click_os,click_country,click_region,click_referrer_type\n"
+    )
+    hours = {
+        "000": "7,50,7200001,2,1,9,1\n3,20,3600000,2,1,4,1\n",
+        "001": "",
+        "002": "7,20,90000000,5,1,4,2\n",
+    }
+    files = {f"clicks/clicks_hour_{hour}.csv": SAVED_AS[form](head + rows) for hour, rows in hours.items()}
+    archive(tmp_path / "globo/clicks.zip", files | {"__MACOSX/clicks/._clicks_hour_000.csv": "?"})
+    clicks = {name: ids.tolist() for name, ids in data.load_globo(tmp_path).items()}
+    assert (clicks["user"], clicks["article"], clicks["hour"]) == ([0, 1, 1], [0, 1, 0], [0, 1, 0])
+
+    ratings = "2,-7.5,99,3" + ",99" * 97 + "\n1" + ",99" * 99 + ",10\n"
+    archive(tmp_path / "jester/jester-data-1.zip", {"jester-data-1.csv": SAVED_AS[form](ratings)})
+    assert [x.tolist() for x in data.load_jester(tmp_path)] == [[0, 0, 1], [0, 2, 99], [-7.5, 3, 10]]
+
+    reviews = 'text,label,source\n"Good, ""very"".<br />Yes",1,imdb\n'
+    save(tmp_path, "imdb/combined_movie_reviews.csv.gz", gzip.compress(SAVED_AS[form](reviews)))
+    assert data.load_imdb(tmp_path) == ['good, "very". yes']
+
+
+def test_an_archive_of_other_files_is_refused(tmp_path):
+    pytest.importorskip("pandas")
+    archive(tmp_path / "globo/clicks.zip", {"articles_metadata.csv": ""})
+    archive(tmp_path / "jester/jester-data-1.zip", {"jester-data-1.csv": "1,2,3\n"})
+    for load, cause in ((data.load_globo, "no file named like"), (data.load_jester, "100 ratings")):
+        with pytest.raises(data.DataError, match=f"{cause}.*Obtain it from"):
+            load(tmp_path)
 
 
 def test_mnist_images_become_rows(tmp_path):
@@ -152,11 +194,14 @@ def test_copies_are_counted_by_their_rows():
 
 def test_every_constant_can_be_taken_out_and_is_put_back():
     usual = {name: value for name, value in vars(settings).items() if name.isupper()}
-    assert {*constants.WITHOUT} == {name for name in usual if not name.startswith("TEXTBOOK")}
+    assert {*constants.WITHOUT} == {name for name in usual if not name.startswith("TEXTBOOK")} - {
+        "RATE",
+        "OPEN_RATE",
+    }
     score = constants.of_case(cases.corrupt_batch(1e5))
-    whole, unclipped, without_reach = constants.scores(score, ["CLIP", "MOST_REACH"])
+    whole, unclipped, without_prior = constants.scores(score, ["CLIP", "PRIOR_COUNT"])
     assert unclipped > 2 * whole
-    assert without_reach == whole  # the model has no table
+    assert without_prior == whole  # the model has no table
     assert all(getattr(settings, name) is value for name, value in usual.items())
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 import kfac_jax_port as kj
 from tests.support import (
@@ -46,6 +47,7 @@ def test_the_options_are_the_optimizers_own_whichever_made_the_state():
     params, state = recommender(), slow.init(recommender())
     moved = [make_step(tx, recommender_loss, sparse=True)(params, state, BATCH)[0] for tx in (slow, fast)]
     short, long = (optax.tree.sub(own, params) for own in moved)
+    assert 2 < abs(long.pop("table")).sum() / abs(short.pop("table")).sum() < 3  # the loss bounds it
     chex.assert_trees_all_close(long, optax.tree.scale(3, short), atol=1e-6)
 
 
@@ -109,3 +111,21 @@ def test_a_step_needs_no_transfer_and_keeps_the_states_types_with_blocks_of_two_
         second = step(*first[:2], batch)
     chex.assert_trees_all_equal_shapes_and_dtypes(second[:2], (params, state))
     assert second[2] < first[2]
+
+
+def test_another_scale_or_length_gives_the_same_program_in_nnx_too():
+    def nnx_program(rate):
+        net = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        optimizer = kj.nnx.Optimizer(net, rate, lambda net, x: (net(x) ** 2).mean(), x := jnp.eye(2))
+
+        def step(net, optimizer):
+            optimizer.update(net, optimizer.sparse_value_and_grad(net, x)[1], batch=x)
+
+        return nnx.jit(step).lower(net, optimizer).as_text()
+
+    def plain_program(rate):
+        return program(kj.kfac(rate, recommender_loss, BATCH, steps_per_epoch=rate.steps + 1))
+
+    for lowered in (plain_program, nnx_program):
+        programs = {lowered(rate) for rate in (kj.schedule(100), kj.schedule(300, 0.1), kj.schedule())}
+        assert (len(programs) == 1) == getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)

@@ -95,8 +95,11 @@ def test_a_bad_mask_is_refused_at_once(mask, message):
 
 
 def linear_loss(table, batch):
-    """Its gradient does not depend on the table, so no step does on how far a row has decayed."""
-    return (table[batch["ids"]] * batch["targets"]).sum(-1).mean()
+    """Its gradient does not depend on the table, so no step does on how far a row has decayed.
+
+    Nor does the loss bound any: the second term makes it far larger than a step can change.
+    """
+    return ((table[batch["ids"]] * batch["targets"]).sum(-1) + 1e9 * (1 + batch["ids"])).mean()
 
 
 def lookups(seed, sizes, rows=ROWS):

@@ -163,7 +163,7 @@ def test_the_suites_lazy_baselines_run(name):
 
     def run(x):
         return traced_update(
-            optimizers.baseline(name, optimizers.Setting(*[x] * 7), x, ("table", "other"), True),
+            optimizers.baseline(name, optimizers.Setting(*[x] * 6), x, True, True),
             grads,
             params,
         )

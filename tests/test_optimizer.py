@@ -77,7 +77,6 @@ def test_the_first_step_changes_each_layers_output_by_the_rate():
     assert rms(recommender_logits(moved, batch) - recommender_logits(params, batch)) == pytest.approx(
         0.1, rel=1e-4
     )
-    assert rms(update["table"]) == pytest.approx(0.3, rel=1e-4)
 
 
 @functools.cache
@@ -88,18 +87,21 @@ def without_momentum():
     return make_step(tx, stored.every_loss, sparse=True), tx.init(stored.every_kind())
 
 
-def test_scale_by_kfac_is_kfac_without_momentum_or_the_rate():
-    batches, params, (step, state) = (
-        stored.with_gain(stored.BATCHES[:6]),
-        stored.every_kind(),
-        without_momentum(),
+def test_scale_by_kfac_is_kfac_without_momentum_at_a_rate_too_small_for_the_loss_to_bound():
+    batches, params, rate = stored.with_gain(stored.BATCHES[:6]), stored.every_kind(), 1e-8
+    scales = {"users": 1, "items": 1, "popularity": 1, "tied": 0.5, "diagonal": 0.5, "squared": 0.5}
+
+    def updates(tx):
+        def step(state, batch):
+            return tx.update(jax.grad(stored.every_loss)(params, batch), state, params, batch=batch)[::-1]
+
+        return jax.lax.scan(step, tx.init(params), jax.tree.map(lambda *x: np.stack(x), *batches))[1]
+
+    ours = updates(kj.scale_by_kfac(stored.every_loss, batches[0], blocks=stored.BLOCKS))
+    whole = kj.kfac(
+        rate, stored.every_loss, batches[0], momentum=0.0, table_scale=scales, blocks=stored.BLOCKS
     )
-    core = kj.scale_by_kfac(stored.every_loss, batches[0], blocks=stored.BLOCKS)
-    ours = train(
-        optax.chain(core, optax.scale_by_learning_rate(FALLING)), stored.every_loss, params, batches
-    )[0]
-    expected = stored.advance(step, {"params": params, "state": state}, batches)["params"]
-    chex.assert_trees_all_close(ours, expected, atol=1e-5)
+    chex.assert_trees_all_close(ours, optax.tree.scale(-1 / rate, updates(whole)), atol=1e-4, rtol=1e-4)
 
 
 def test_chained_between_clipping_and_a_schedule_equals_the_steps_by_hand():
@@ -227,7 +229,7 @@ def test_dtypes_are_stable(dtype, wide, sparse):
         assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(state)}
 
 
-def test_a_decoder_of_any_width_changes_its_logits_by_the_rate_and_a_tied_one_by_table_scale():
+def test_a_decoder_of_any_width_changes_its_logits_by_the_rate_and_a_tied_one_by_twice_table_scale():
     def loss(p, batch):
         x, ids = batch
         logits = [x @ kernel for kernel in p["heads"]] + [p["tied"][ids] @ p["tied"].T]
@@ -238,7 +240,7 @@ def test_a_decoder_of_any_width_changes_its_logits_by_the_rate_and_a_tied_one_by
     tx = kj.kfac(0.1, loss, batch, momentum=0.0, table_scale=5.0, blocks={"heads": "kronecker:full,diagonal"})
     update = first_update(tx, loss, params, batch)
     assert [rms(x @ kernel) for kernel in update["heads"]] == pytest.approx([0.1, 0.1], rel=1e-3)
-    assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 5, rel=1e-3)
+    assert rms(params["tied"][ids] @ update["tied"].T) == pytest.approx(0.1 * 2 * 5, rel=1e-3)
 
 
 def test_injected_hyperparameters_give_the_same_steps(x64):

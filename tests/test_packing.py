@@ -100,19 +100,18 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
     assert operations(2) == operations(12) == (1, 1, 1)
 
 
-def test_counts_go_on_decaying_when_their_unit_starts_again_and_when_the_eras_wrap_round():
+def test_textbook_counts_go_on_decaying_when_the_rows_clock_wraps_round():
     loss_fn, start, batches = clicks([3, 700])
-    tx = kj.kfac(0.03, loss_fn, batches[0])
+    tx = kj.kfac(0.03, loss_fn, batches[0], normalize=False)
     params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)
     (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
 
     def at(steps):
-        era, unit = steps // 4096, 0.99 ** (5 - steps % 4096)
-        rows = jax.tree.map(lambda x: x.at[:, 0].multiply(unit).at[:, 1].add(1024 * era), stack.rows)
+        rows = jax.tree.map(lambda x: x.at[:, 3].set((x[:, 3].astype(int) + steps - 5) % 2**24), stack.rows)
         late = state._replace(stacks={name: stack._replace(rows=rows)}, steps=jnp.int32(steps))
         return step(params, late, batches[5])[0]
 
-    chex.assert_trees_all_close(at(3 * 4096 + 9), at(3 * 4096 - 1), at(2**26 - 1), atol=1e-5)
+    chex.assert_trees_all_close(at(9999), at(2**24 + 2), at(2**26 - 1), atol=1e-5)
 
 
 def test_tables_of_several_widths_share_one_search_and_step_as_with_dense_gradients():

@@ -21,7 +21,7 @@ BLOCKS = {
     "odd": reference.Fallback,
 }
 EVERY_OPTION = {"damping": 0.3, "absolute_damping": 1e-3, "decay": 0.5, "update_every": 3, "invert_every": 5}
-EVERY_OPTION |= {"momentum": 0.93, "weight_decay": 0.1, "table_scale": 1.5}
+EVERY_OPTION |= {"momentum": 0.93, "weight_decay": 0.1, "table_scale": 4.0, "steps_per_epoch": 12}
 
 
 def loss_fn(p, batch):
@@ -74,7 +74,12 @@ def model(estimator, W, batch):
     passes = [backward(g * share) for g in (columns if estimator == "exact" else [error])]
     logits, dense, scale, lookup = map(np.concatenate, zip(*passes, strict=True))
     rows = {
-        "table": (ids, lookup),
+        "table": (
+            ids,
+            lookup,
+            np.full(BATCH, batch["weight"] / BATCH),
+            -np.log(p[np.arange(BATCH), batch["labels"]]),
+        ),
         "tied": (top, logits, words, lookup),
         "scale": (x, scale),
         "first": (batch["x"], lookup),
@@ -84,13 +89,19 @@ def model(estimator, W, batch):
     return gradients, rows, {"table": ids.sum(0)}
 
 
-def rate(t):
+def falling(t):
     return 0.03 * (1 - t / 50)
+
+
+def scheduled(t):
+    """What `kj.schedule(50)` should give."""
+    return 0.35 / np.sqrt(50 + 16) * min((t + 1) / 2, (50 - t) / 49)
 
 
 @pytest.mark.parametrize(
     ("estimator", "sparse", "options"),
     [
+        ("exact", True, {"learning_rate": kj.schedule(50), "steps_per_epoch": 15}),
         ("exact", True, {}),
         ("empirical", False, EVERY_OPTION),
         ("exact", True, {"orthogonalize": False}),
@@ -102,7 +113,7 @@ def rate(t):
             | {"decay_idle_rows": False},
         ),
     ],
-    ids=["defaults", "every option", "not orthogonalized", "not sized", "textbook"],
+    ids=["schedule", "defaults", "every option", "not orthogonalized", "not sized", "textbook"],
 )
 def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
     rng = np.random.default_rng(0)
@@ -121,11 +132,12 @@ def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
     if o.normalize:  # one gradient that is large, and one that is clipped and makes the factors stale, twice
         batches[21]["weight"], batches[26]["weight"] = 8.0, 1e4
     blocks = {name: kind(o) for name, kind in BLOCKS.items()}
-    expected = reference.train(
-        blocks, as_matrices(params), functools.partial(model, estimator), batches, rate, o
-    )
+    is_schedule, by_hand = "learning_rate" in options, functools.partial(model, estimator)
+    rate = scheduled if is_schedule else falling
+    expected = reference.train(blocks, as_matrices(params), by_hand, batches, rate, o, is_schedule)
 
-    tx = kj.kfac(rate, loss_fn, batches[0], estimator=estimator, **options)
+    options = {"learning_rate": falling} | options
+    tx = kj.kfac(loss_fn=loss_fn, example_batch=batches[0], estimator=estimator, **options)
     step, state = make_step(tx, loss_fn, sparse), tx.init(params)
     for t, (batch, weights) in enumerate(zip(batches, expected, strict=True)):
         params, state, _ = step(params, state, batch)
@@ -133,3 +145,4 @@ def test_forty_steps_follow_the_manual(x64, estimator, sparse, options):
             np.testing.assert_allclose(ours, weights[name], atol=2e-6, err_msg=f"{name} after step {t}")
     if o.normalize:  # or these rules would go unchecked
         assert all(block.clips for block in blocks.values()) and blocks["dense"].restarts > 1
+        assert blocks["table"].pulls > 0

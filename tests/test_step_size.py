@@ -102,12 +102,14 @@ def test_a_corrupt_target_does_not_freeze_its_row():
     assert min(rms(row) for row in steps[700:].swapaxes(0, 1)) > 0.5 * RATE
 
 
-@pytest.mark.parametrize(
-    "case", [lambda: cases.drifting_ids(3000), lambda: cases.falling_gradient(100)], ids=["ids", "scale"]
-)
-def test_steps_return_to_the_rate_after_the_data_changes(case):
-    case = case()
+def test_steps_return_to_the_rate_after_the_loss_falls():
+    case = cases.falling_gradient(100)
     assert case.score(case.train()[0]) == pytest.approx(1, abs=0.3)
+
+
+def test_ids_that_arrive_late_are_learned():
+    case = cases.drifting_ids(3000)
+    assert case.score(case.train()[0]) < 1.05
 
 
 def rounded(bits):

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kfac_jax_port as kj
+from benchmarks import untuned
 from benchmarks.suite import (
     ladder,
     lattice,
@@ -24,7 +25,6 @@ from benchmarks.suite import (
     store,
     summary,
     tuning,
-    untuned,
 )
 from benchmarks.suite.ladder import Cost
 from benchmarks.suite.measure import SEEDS, Measurement, Result, measure
@@ -181,7 +181,7 @@ def test_a_baseline_is_stock_optax_with_a_rate_for_the_tables_and_the_decoder(na
             updates, state = tx.update(part(gradient), state, part(params))
         return updates
 
-    found = second_update(optimizers.baseline(name, setting, 10, decaying=("table", "decoder", "other")))
+    found = second_update(optimizers.baseline(name, setting, 10, decays=True))
     for layer, scale in (("words", 3), ("mlp", 1), ("decoder", 9)):
         rate = optimizers.schedule(0.1 * scale, 10)
         stock = optax.adamw(rate, 0.6, 0.99, weight_decay=0.5 / scale)
@@ -226,8 +226,8 @@ def measurement(name, kfac_loss, cost_of_muons_loss):
         "kfac": result("kfac", 6, kfac_loss),
     }
     costs = {"adam": [Cost(25, 2)] * 3, "lazy adam": [Cost(20, 1.5)] * 3, "muon": [cost_of_muons_loss] * 3}
-    ends, common = [Point(50, 3, 0.45), Point(100, 6, kfac_loss)], {"adam": math.inf, "kfac": 0.5}
-    return Measurement(name, 100, (8,), "AUC", name == "won", results, costs, ends, common)
+    ends = [Point(50, 3, 0.45), Point(100, 6, kfac_loss)]
+    return Measurement(name, 100, (8,), "AUC", name == "won", results, costs, ends)
 
 
 WON, LOST = measurement("won", 0.38, Cost(50, 3)), measurement("lost", 0.42, None)
@@ -244,13 +244,12 @@ def test_a_miss_bounds_a_mean_and_no_mean_rests_on_one_task(tmp_path):
     mean = summary.overall([*map(summary.summarize, (WON, LOST))])["best"]
     assert (mean.steps, mean.misses) == (pytest.approx([(2 * 0.5) ** 0.5] * 3), 3)
     assert mean.seconds == pytest.approx([(3 * 9 / 12) ** 0.5] * 3)
-    text = report.write([WON, LOST], {"adam": {"rate": 0.01}, "kfac": {"rate": 0.03}}, tmp_path)
+    text = report.write([WON, LOST], tmp_path)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     assert ["lost", "4.00 ± 0.00 / 2.00 ± 0.00", "missed", "missed"] in rows
     assert ["mean of all", "4.00 ± 0.00 / 2.00 ± 0.00", *["< 1.00 ± 0.00 / 1.50 ± 0.00"] * 2] in rows
-    assert ["K-FAC is lower on", "2 of 2", ""] in rows
     assert "deep" not in text
-    assert json.loads((tmp_path / "suite.json").read_text())["tasks"]["won"]["untuned"]["adam"] is None
+    assert json.loads((tmp_path / "suite.json").read_text())["tasks"]["won"]["verdict"] == "lower"
 
 
 @pytest.fixture(scope="module")
@@ -268,26 +267,25 @@ def tuned(task, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("benchmarks.suite.runner.Runner", lambda _, name, sparse: runners[name])
         with pytest.raises(store.SettingsError, match="tiny --tune adam"):
-            tuning.tune(task, ["kfac"], path, folder)
-        tuning.tune(task, ["adam", "kfac"], path, folder)
+            store.settings(task, ["adam"], path)
+        tuning.tune(task, ["adam"], path, folder)
         yield task, path, runners
 
 
 def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_path, monkeypatch):
     task, path, runners = tuned
-    stored, common = store.settings(task, ("adam", "kfac"), path), {"adam": {"rate": 0.001}}
-    measured = measure(task, stored, common, tmp_path)
+    stored = store.settings(task, ["adam"], path)
+    measured = measure(task, stored, tmp_path)
     assert tuning.TUNING_SEED not in SEEDS
     for name, runner in runners.items():
         setting = Setting.of(name, stored[name])._asdict()
         chosen, *reported = (runner(steps=12, seed=s, **setting).loss for s in (tuning.TUNING_SEED, *SEEDS))
-        assert chosen == pytest.approx(stored[name]["loss"], abs=1e-5)
+        assert name == "kfac" or chosen == pytest.approx(stored[name]["loss"], abs=1e-5)
         assert measured.results[name].losses == reported
-    assert measured.untuned == {"adam": runners["adam"](0.001, 12, SEEDS[0]).loss}
     monkeypatch.setattr(Runner, "__call__", lambda *_, **__: pytest.fail("it trained again"))
-    assert measure(task, stored, common, tmp_path) == measured
+    assert measure(task, stored, tmp_path) == measured
     with pytest.raises(pytest.fail.Exception, match="trained again"):
-        measure(task, stored, {"adam": {"rate": 0.002}}, tmp_path)
+        measure(task, stored | {"adam": stored["adam"] | {"rate": 0.002}}, tmp_path)
     with pytest.raises(store.SettingsError, match="at 13 steps"):
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
 
@@ -295,60 +293,48 @@ def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_
 def test_each_seeds_calibration_is_measured_and_reported_beside_the_loss(tuned, tmp_path):
     task, path, runners = tuned
     task = dataclasses.replace(task, races=False, calibration=lambda params: float(params["bias"][0]))
-    stored = store.read(path)["tiny"]
-    measured = measure(task, stored, {}, tmp_path)
+    stored = store.settings(task, ["adam"], path)
+    measured = measure(task, stored, tmp_path)
     biases = [runners["kfac"](stored["kfac"]["rate"], 12, seed).params["bias"][0] for seed in SEEDS]
     assert measured.results["kfac"].calibrations == biases
-    assert f"({np.mean(biases):.3f})" in report.write([measured], {}, tmp_path)
+    assert f"({np.mean(biases):.3f})" in report.write([measured], tmp_path)
 
 
 def test_a_task_that_is_no_race_has_a_verdict_and_is_in_no_mean(tuned, tmp_path):
     task, path, _ = tuned
-    measured = measure(dataclasses.replace(task, races=False), store.read(path)["tiny"], {}, tmp_path)
+    measured = measure(dataclasses.replace(task, races=False), store.settings(task, ["adam"], path), tmp_path)
     assert (measured.costs, [end.steps for end in measured.ends]) == ({}, [12])
     plain = dataclasses.replace(LOST, task="plain", costs={})
     assert summary.summarize(plain) == summary.Summary("muon", {}, "higher")
-    races, rest = report.write([WON, LOST, plain], {}, tmp_path).split("## At the same")
-    assert report.write([WON, LOST], {}, tmp_path).startswith(races)
+    races, rest = report.write([WON, LOST, plain], tmp_path).split("## At the same")
+    assert report.write([WON, LOST], tmp_path).startswith(races)
     assert "plain" in rest
 
 
-def test_a_lone_rate_is_retuned_in_steps_of_root_two(tuned, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning.Tuner, "loss", lambda _, setting, steps: abs(math.log(setting.rate / 0.01)))
-    found = tuning.Tuner(tuned[2]["kfac"], tmp_path).retune(5, {"rate": 0.06})
-    assert (found["rate"], found["steps"]) == (pytest.approx(0.03 / 8**0.5, rel=1e-5), 5)
+def test_a_baseline_of_many_epochs_may_choose_a_shorter_run(tuned, tmp_path, monkeypatch):
+    def loss(_, setting, steps):
+        return abs(math.log(setting.rate / 0.06)) + abs(math.log(steps / 20))
+
+    monkeypatch.setattr(tuning.Tuner, "loss", loss)
+    found = tuning.Tuner(tuned[2]["adam"], tmp_path).tune_with_length(80)
+    assert (found["rate"], found["length"], found["steps"]) == (0.06, 20, 80)
 
 
-@pytest.mark.parametrize(
-    ("excesses", "expected"),
-    [
-        # Parabolas in the octaves from 0.03: the best is halfway between.
-        ({-3: lambda x: (x + 3) ** 2 / 100, 5: lambda x: (x - 5) ** 2 / 100}, 0.06),
-        # The first task has collapsed, and does not drag the second from its best.
-        ({-4: lambda x: (x + 4) ** 2, 1: lambda x: (x - 1) ** 2 / 100}, 0.06),
-    ],
-)
-def test_the_untuned_setting_is_best_over_all_tasks_together(task, tmp_path, monkeypatch, excesses, expected):
-    path = tmp_path / "settings.json"
-
-    class Landscape:
-        def __init__(self, excess, *_):
-            self.fields = ["rate"]
-            self.loss = lambda setting, steps: math.exp(excess(math.log2(setting.rate / 0.03)))
-
-    monkeypatch.setattr(untuned, "runners", lambda task, names: {"kfac": excesses[int(task.name)]})
-    monkeypatch.setattr(tuning, "Tuner", Landscape)
-    for octave in excesses:
-        store.keep(path, str(octave), "kfac", {"steps": 12, "loss": 1.0})
-    untuned.tune([dataclasses.replace(task, name=str(octave)) for octave in excesses], "kfac", path, tmp_path)
-    assert store.read(path)["untuned"]["kfac"] == {"rate": expected}
-
-
-def test_a_task_of_tables_alone_takes_the_tables_rate_of_the_untuned_setting(task):
-    tables = dataclasses.replace(task, init=lambda _: {"embedding": jnp.zeros((3, 2))})
-    common = Setting(0.01, 9.0, 0.6, 0.99, weight_decay=2.0)
-    assert untuned.on_task(common, task, "adam") == Setting(0.01, 9.0, 0.6, 0.99)
-    assert untuned.on_task(common, tables, "adam") == Setting(0.09, 1.0, 0.6, 0.99)
+def test_the_untuned_run_stands_beside_the_best_baseline_on_fresh_seeds(tuned, tmp_path):
+    task, path, runners = tuned
+    setting = Setting.of("adam", store.read(path)["tiny"]["adam"])._asdict()
+    theirs = np.mean([runners["adam"](steps=12, seed=seed, **setting).loss for seed in SEEDS])
+    ours = np.mean([runners["kfac"](1.0, 12, seed).loss for seed in SEEDS])
+    cells = untuned.row(task, tmp_path, path)
+    assert cells[:6] == [
+        "tiny",
+        "12 × 16",
+        "Adam",
+        f"{theirs:#.4g}",
+        f"{ours:#.4g}",
+        f"{ours / theirs - 1:+.1%}",
+    ]
+    assert all(cell.endswith("%") for cell in cells[6:9])
 
 
 def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monkeypatch):
@@ -359,37 +345,33 @@ def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monk
     task, _, runners = tuned
     monkeypatch.setattr(flights, "Runner", lambda _, name, sparse: runners["adam"])
     # Far from the optimum Adam moves by its summed rates, so 4 times the rate needs a quarter of the steps.
-    rates = {"adam": 0.001, "muon": 0.0001, "kfac": 0.004}
+    rates = {"adam": 0.001, "adagrad": 0.0001, "muon": 0.0001, "kfac": 0.004}
     settings = {name: {"rate": rate, "steps": 160} for name, rate in rates.items()}
     with tqdm(total=1) as bar:
         task = dataclasses.replace(task, steps=160, calibration=task.validation_loss)
         table, curves = flights.race(task, settings, bar)
-    steps = {cells[1]: cells[3] for cells in map(str.split, table.splitlines()[-3:])}
+    steps = {cells[1]: cells[5] for cells in map(str.split, table.splitlines()[-4:])}
     assert (steps["Adam"], steps["Muon"]) == ("160", "missed")
     assert 36 <= int(steps["K-FAC"]) <= 42
-    assert curves[2].points[-1].loss <= curves[0].points[-1].loss
-    assert table.split()[-2] == f"{curves[2].points[-1].loss:.3f}"  # of the run that is shown
+    assert curves[3].points[-1].loss <= curves[0].points[-1].loss
+    assert table.split()[-2] == f"{curves[3].points[-1].loss:.3f}"  # of the run that is shown
 
 
-def test_the_plots_draw_the_measured_curves_rates_and_speedups(tmp_path, monkeypatch):
+def test_the_plots_draw_the_measured_curves_and_speedups(tmp_path, monkeypatch):
     figure = pytest.importorskip("matplotlib.figure")
     from benchmarks.suite import plots
 
-    tried = [(0.1, 3, 0.6), (0.1, 9, 0.8), (0.2, 3, 0.5), (0.4, 3, None)]
-    tried = [[*Setting(rate, scale, 0.9), loss] for rate, scale, loss in tried]
-    trials = {"adam": {"rate": 0.2, "table_scale": 3, "trials": tried}}
     saved, save = {}, figure.Figure.savefig
     monkeypatch.setattr(
         figure.Figure, "savefig", lambda self, path: (saved.update({path.stem: self}), save(self, path))
     )
-    plots.write([WON, LOST], {"won": trials, "lost": trials}, tmp_path)
+    plots.write([WON, LOST], tmp_path)
 
     def lines(name):
         return {line.get_label(): line.get_xydata() for line in saved[name].axes[0].lines}
 
     np.testing.assert_allclose(lines("suite-steps")["K-FAC, runs' ends"], [[50, 0.45], [100, 0.38]])
     np.testing.assert_allclose(lines("suite-seconds")["lazy Adam"], [[0.5, 0.9], [3, 0.6]])
-    np.testing.assert_allclose(lines("suite-rates")["Adam"], [[0.1, 0.6], [0.2, 0.5], [0.4, np.nan]])
     labels = [text.get_text() for text in saved["suite-speedups"].axes[0].texts]
     assert labels == ["2.00", "2.00", "3.00", "missed"]
     assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(saved)
@@ -401,8 +383,8 @@ def test_without_a_length_the_rate_is_constant_and_the_average_is_scored(task):
     for t, batch in enumerate(task.batches(9, 0), 1):
         grads = jax.grad(task.loss)(params, batch)
         params = jax.tree.map(lambda w, g, t=t: w - 0.1 * min(t / 5, 1) * g, params, grads)
-        average = jax.tree.map(lambda x, w, t=t: x + 3 / (t + 2) * (w - x), average, params)
-    run = Runner(task, "sgd")(0.1, 9, momentum=0.0, power=2.0)
+        average = jax.tree.map(lambda x, w, t=t: x + 9 / (t + 8) * (w - x), average, params)
+    run = Runner(task, "sgd")(0.1, 9, momentum=0.0)
     assert run.loss == pytest.approx(float(task.validation_loss(average)), rel=1e-5)
 
 
@@ -447,16 +429,6 @@ def test_a_baseline_that_stops_early_is_raced_to_the_point_that_it_keeps():
 
 
 def test_the_wait_counts_compiling_once_and_every_tuning_run(tmp_path):
-    rows = [line.replace(" ", "") for line in report.write([WON, LOST], {}, tmp_path).splitlines()]
+    rows = [line.replace(" ", "") for line in report.write([WON, LOST], tmp_path).splitlines()]
     assert "|won|10.0/82(10)|11.0/92(10)|8.0/62(10)|" in rows
     assert f"|meanofall|1.25/{82 / 62:.2f}|1.38/{92 / 62:.2f}||" in rows
-
-
-@pytest.mark.parametrize("name", ["adam", "kfac"])
-@pytest.mark.usefixtures("on_cpu")
-def test_a_task_may_spare_its_layers_the_weight_decay(task, name):
-    runner = Runner(dataclasses.replace(task, decays=True, spares_layers=True), name)
-    plain, decayed = (runner(0.1, 1, weight_decay=x).params["params"] for x in (0.0, 2.0))
-    start = task.initial_params(0)["params"]
-    np.testing.assert_array_equal(plain["kernel"], decayed["kernel"])
-    np.testing.assert_allclose(plain["embedding"] - decayed["embedding"], 0.2 * start["embedding"], atol=1e-6)

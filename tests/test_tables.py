@@ -41,11 +41,12 @@ def test_dense_and_row_sparse_gradients_give_the_same_parameters():
 def test_a_tables_first_step_divides_by_the_counts_and_by_each_rows_own_size(x64):
     ids, table = np.array([0] * 4 + [1]), jnp.array([[1.0], [-3.0], [9.0]])
     # The gradients are as 4 : −3, so a lookup's squares are 4 and 9, and e = (4/4 + 9) / (1/4 + 1) = 8.
-    sizes = (3 + np.array([4, 9]) / 8) / 4
-    expected = np.array([4, -3]) / np.sqrt(sizes * [4 + 1, 1 + 1])
+    # The first row's is under e, which is a floor. The other's is one lookup among nine of the usual size.
+    sizes = np.sqrt(8 * np.array([1, (9 + 9 / 8) / 10]))
+    expected = np.array([4, -3]) / sizes * np.sqrt(16 / (np.array([4, 1]) + 3))
     tx = kj.scale_by_kfac(squares, ids)
     ours = tx.update(jax.grad(squares)(table, ids), tx.init(table), table, batch=ids)[0]
-    np.testing.assert_allclose(ours[:, 0], [*expected / np.sqrt(np.mean(expected**2)), 0], rtol=1e-6)
+    np.testing.assert_allclose(ours[:, 0], [*expected, 0], rtol=1e-6)
 
 
 def test_repeated_ids_add_up_in_one_update():
@@ -170,10 +171,10 @@ def test_a_step_makes_no_temporary_as_long_as_a_table(make, dtype):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
 
 
-def test_the_state_is_four_floats_a_row_and_the_width_squared():
+def test_the_state_is_nine_floats_a_row_and_the_width_squared():
     table = jax.ShapeDtypeStruct((100_000, 64), "float32")
     state = jax.eval_shape(kj.kfac(0.03, squares, jnp.arange(4)).init, table)
-    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 400_000 - 2 * 64**2 < 30
+    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 900_000 - 2 * 64**2 < 40
 
 
 @pytest.mark.parametrize(

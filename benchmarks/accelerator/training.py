@@ -22,7 +22,7 @@ class Run:
     def __init__(self, problem: Problem, optimizer: str, pool: Executor) -> None:
         loss_fn, steps = problem.loss_fn, len(problem.batches)
         if optimizer == "K-FAC":
-            tx: Any = kj.kfac(schedule(0.03, steps), loss_fn, problem.batches[0])
+            tx: Any = kj.kfac(kj.schedule(steps), loss_fn, problem.batches[0])
         else:
             tx = baseline("muon", Setting.of("muon", {"rate": 0.003}), steps)
             tx = tx if optimizer == "Muon" else optax.adam(schedule(0.003, steps))

@@ -48,12 +48,12 @@ def _decoded(rows: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
     count, both, size = rows.T
     eras, visits = np.divmod(both, _VISITS)
     idle = steps % _ERA + _ERA * ((steps // _ERA - eras.astype(np.int64)) % _ERAS)
-    return (count * settings.COUNT_DECAY**idle).astype(rows.dtype), visits, size
+    return (count * settings.TEXTBOOK_DECAY**idle).astype(rows.dtype), visits, size
 
 
 def rows_of(recent: np.ndarray, visits: np.ndarray, size: np.ndarray, steps: int) -> np.ndarray:
     """Today's `Row`s. A row counts as having been looked up at its recent pace for all of the run."""
-    decay = settings.COUNT_DECAY
+    decay = settings.TEXTBOOK_DECAY
     count = np.maximum(recent * steps * (1 - decay) / (1 - decay ** max(steps, 1)), visits)
     last_visit = np.where(recent > 0, row_state.clock(steps - 1), 0)
     moved = [np.zeros_like(recent)] * row_state.MOVED_COLUMNS

@@ -57,7 +57,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
             refused, if the program holds a `"modulo"` layout of its old or its new length.
 
     Examples:
-        >>> tx = kfac(0.03, lambda table, ids: losses.l2_loss(table[ids]).mean(), jnp.arange(2))
+        >>> tx = kfac(schedule(), lambda table, ids: losses.l2_loss(table[ids]).mean(), jnp.arange(2))
         >>> table, ids = jnp.ones((3, 1)), jnp.array([0, 2])
         >>> _, state = tx.update(table, tx.init(table), table, batch=ids)
         >>> state = migrate(state, tx.init(jnp.ones((5, 1))))  # two more rows

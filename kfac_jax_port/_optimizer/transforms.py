@@ -11,6 +11,7 @@ from kfac_jax_port._optimizer.descent import Descent
 from kfac_jax_port._optimizer.injection import injectable
 from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.protocol import transformation
+from kfac_jax_port._optimizer.rates import schedule
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._trees import PyTree
 
@@ -187,12 +188,14 @@ def kfac(
     Examples:
         >>> loss_fn = lambda table, ids: losses.l2_loss(table[ids]).mean()
         >>> table, ids = jnp.ones((3, 1)), jnp.array([1])
-        >>> tx = kfac(0.25, loss_fn, ids, table_scale=1.0)
+        >>> tx = kfac(schedule(1), loss_fn, ids)
         >>> _, grads = sparse_value_and_grad(loss_fn)(table, ids)
         >>> updates, _ = tx.update(grads, tx.init(table), table, batch=ids)
         >>> [round(float(row[0]), 3) for row in optax.apply_updates(table, updates)]
-        [1.0, 0.75, 1.0]
+        [1.0, 0.832, 1.0]
     """
+    if learning_rate is schedule:
+        raise TypeError("`learning_rate` is the function `schedule` itself. Call it: `schedule(steps)`.")
     if not callable(learning_rate):
         check_range("learning_rate", learning_rate, 0)
     check_range("momentum", momentum, 0, 1, below=True)

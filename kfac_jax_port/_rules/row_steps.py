@@ -28,14 +28,14 @@ class Pace(NamedTuple):
 
 def visited(row: Row, lookups: jax.Array, steps: jax.Array) -> Row:
     """The row with this step's `lookups` counted."""
-    recent = row.recent * jnp.exp(math.log(settings.COUNT_DECAY) * row.idle_steps(steps)) + lookups
+    recent = row.recent * jnp.exp(math.log(settings.TEXTBOOK_DECAY) * row.idle_steps(steps)) + lookups
     now = jnp.broadcast_to(clock(steps).astype(recent.dtype), recent.shape)
     return row._replace(count=row.count + lookups, recent=recent, last_visit=now)
 
 
 def textbook_factor(row: Row, lookups: jax.Array, steps: jax.Array, is_damped: Any) -> jax.Array:
     """A `visited` row's lookups in a batch, on average. With damping, this batch's if those are more."""
-    log_decay = math.log(settings.COUNT_DECAY)
+    log_decay = math.log(settings.TEXTBOOK_DECAY)
     average = row.recent * math.expm1(log_decay) / jnp.expm1(log_decay * (steps + 1).astype(lookups.dtype))
     return jnp.where(is_damped, jnp.maximum(average, lookups), average)
 
@@ -57,7 +57,7 @@ def multiplier(row: Row, square: jax.Array, lookups: jax.Array, pace: Pace, cont
     evidence = jnp.sqrt(row.count + settings.PRIOR_COUNT) / pace.reach
     # A row's curvature grows with its lookups, as far as their gradients do not already count in its size.
     crowding = lookups * jax.lax.rsqrt(jnp.maximum(row.square, 1)) / settings.MANY_LOOKUPS
-    steepness = pace.steepness * (1 + crowding)
+    steepness = pace.steepness * (1 + jnp.minimum(crowding, settings.MANY_LOOKUPS))
     if context.steps_per_epoch is not None:
         evidence /= 1 + (settings.REPEAT_BOOST - 1) * _memorizing(row, context)
         steepness /= 1 + (settings.REPEAT_BOUND - 1) * context.repetition.astype(square.dtype)

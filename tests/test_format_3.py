@@ -1,0 +1,74 @@
+"""The stored copies of `kfac_format_3` open whole, and their runs go on with no jump in the loss."""
+
+import functools
+import pickle
+
+import chex
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+
+import kfac_jax_port as kj
+from tests import stored, stored_2, stored_3
+from tests.stored import AFTER, DATA, with_gain
+from tests.support import decayed_counts, row_numbers
+
+WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_3_went_on_to.msgpack").read_bytes())
+PACKED = (DATA / "kfac_format_3.msgpack").read_bytes()
+runs = functools.cache(stored_3.runs)
+
+
+def starts():
+    return {name: run for name, (*_, run) in runs().items()}
+
+
+def from_orbax():
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(DATA.absolute() / "kfac_format_3_orbax")
+
+
+LOADERS = {
+    "flax": lambda: kj.migrate(serialization.msgpack_restore(PACKED), starts()),
+    "orbax": lambda: kj.migrate(from_orbax()["runs"], starts()),
+    "pickle": lambda: kj.migrate(pickle.loads((DATA / "kfac_format_3.pickle").read_bytes()), starts()),
+}
+
+
+@pytest.mark.parametrize("name", ["every kind", "long", "in mid-step", "adapters"])
+def test_a_run_goes_on_with_no_jump_in_the_loss(name):
+    loss_fn, _, step, _ = runs()[name]
+    stored.assert_goes_on(step, LOADERS["flax"]()[name], with_gain(AFTER), loss_fn, WENT_ON_TO[name])
+
+
+@pytest.mark.parametrize("library", ["orbax", "pickle"])
+def test_every_library_gives_the_same_state(library):
+    chex.assert_trees_all_equal(LOADERS[library](), LOADERS["flax"]())
+
+
+def test_a_rows_lookups_carry_over_from_any_era():
+    state, batches = LOADERS["flax"]()["long"]["state"], runs()["long"][1]
+    lookups = np.array([np.bincount(batch["ids"][:, 0], minlength=45) for batch in batches])
+    recent = 0.99 ** np.arange(len(batches))[::-1] @ lookups
+    np.testing.assert_allclose(decayed_counts(state, "table"), recent, rtol=1e-3)
+    counts = row_numbers(state, "table")[:, 0]
+    np.testing.assert_allclose(counts[:40], lookups.sum(0)[:40], rtol=0.4)  # estimated from the recent ones
+    assert counts[40:].tolist() == [0, 0, 0, 0, 1]
+
+
+def test_a_plain_restore_names_migrate():
+    with pytest.raises(ValueError, match="open_others_with_kj_migrate"):
+        serialization.from_bytes(starts(), PACKED)
+
+
+def test_an_nnx_optimizer_goes_on():
+    old, (net, optimizer, train) = from_orbax(), stored_2.nnx_run()
+    nnx.update(net, kj.migrate(old["net"], stored_2.without_keys(net)))
+    nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
+    stored.assert_a_module_goes_on(net, train, WENT_ON_TO["nnx"])
+
+
+def test_a_keras_file_goes_on():
+    model = pytest.importorskip("keras").saving.load_model(DATA / "kfac_format_3.keras")
+    stored.assert_no_jump(stored_3.keras_losses(model), WENT_ON_TO["keras"])
+    assert model.optimizer.diagnostics()["steps"] == 24

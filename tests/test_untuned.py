@@ -1,0 +1,276 @@
+"""`kj.schedule` and nothing else, on ordinary models that a step of a fixed size wrecks."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kfac_jax_port as kj
+from benchmarks import cases, wrecks
+from benchmarks.suite import optimizers
+from tests.support import cross_entropy, densify, make_step, normal, row_numbers, train
+
+
+def score(case, tx=None):
+    return np.asarray(case.score(case.train(tx, whole_path=False)[0]))
+
+
+def scores(case):
+    """Untuned, at ten times that rate, and at a decaying 0.03 with no other option."""
+
+    def run(params, batches, scale):
+        tx = kj.kfac(kj.schedule(case.steps, scale), case.loss_fn, case.example, **case.options)
+        return case._replace(params=params, batches=batches).train(tx, whole_path=False)[0]
+
+    run = functools.partial(jax.jit(run), case.params, case.batches)
+    plain = kj.kfac(optimizers.schedule(0.03, case.steps), case.loss_fn, case.example)
+    return *(np.asarray(case.score(run(scale))) for scale in (1.0, 10.0)), score(case, plain)
+
+
+def adam(case, rate):
+    return score(case, optax.adam(optimizers.schedule(rate, case.steps)))
+
+
+@given(st.integers(1, 10**6), st.floats(0.01, 10))
+def test_a_known_length_warms_up_over_a_twentieth_and_falls_to_zero(steps, scale):
+    warmup, peak = max(round(0.05 * steps), 1), scale * 0.35 / (steps + 16) ** 0.5
+    counts = np.linspace(0, steps + 5, 50).astype(int)
+    expected = np.interp(counts, [-1, warmup - 1, steps], [0, peak, 0])
+    np.testing.assert_allclose(kj.schedule(steps, scale)(counts), expected, rtol=1e-3, atol=1e-4 * peak)
+
+
+def test_an_unknown_length_warms_up_over_five_steps_and_falls_with_their_root():
+    counts = np.array([0, 3, 4, 84, 10**8])
+    np.testing.assert_allclose(
+        kj.schedule()(counts), [0.2, 0.8, 1, 1, 1] * (0.2 / np.sqrt(counts + 16)), 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: kj.schedule(0), ValueError, "`steps` is 0. It must be finite and at least 1"),
+        (lambda: kj.schedule(0.03), ValueError, "`steps` is 0.03"),
+        (lambda: kj.schedule(10.5), ValueError, "whole number"),
+        (lambda: kj.schedule(9, -1), ValueError, "`scale` is -1"),
+        (lambda: kj.kfac(0.1, jnp.dot, 1, steps_per_epoch=0), ValueError, "`steps_per_epoch` is 0"),
+        (lambda: kj.kfac(0.1, jnp.dot, 1, steps_per_epoch=9, normalize=False), ValueError, "weight_decay"),
+        (lambda: kj.kfac(kj.schedule, jnp.dot, 1), TypeError, r"schedule\(steps\)"),
+    ],
+)
+def test_a_bad_argument_is_refused(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+@pytest.mark.parametrize("times", [1, 3000])
+def test_two_bare_tables_fit_ratings_far_from_zero(times):
+    untuned, too_high, plain = scores(wrecks.ratings(times))
+    assert untuned < 1.4 and plain < 1.7 and too_high < 2.2  # Adam at its best has 1.21, and a constant 2.3
+
+
+@pytest.mark.parametrize("median", [3, 100])
+def test_a_poisson_loss_reaches_its_least(median):
+    untuned, *others = scores(wrecks.counts(median))
+    assert untuned < 1.02 and max(others) < 1.05
+
+
+def test_a_click_in_a_thousand_is_predicted_at_its_rate():
+    (rate, loss), *others = scores(wrecks.scarce_clicks(0.0009))
+    assert rate == pytest.approx(1, abs=0.15) and loss < 1.01
+    assert all(0.7 < rate < 1.3 and loss < 1.15 for rate, loss in others)
+
+
+@pytest.mark.parametrize("make", [lambda: wrecks.raw_features(1000), lambda: wrecks.raw_count(100)])
+def test_numbers_as_they_come_beside_rows(make):
+    case = make()
+    untuned, *others = scores(case)
+    theirs = adam(case, 0.01)
+    assert untuned < 1.01 * theirs and max(others) < 1.1 * theirs
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [kj.losses.l2_loss, lambda x, y: abs(y - x), lambda x, y: optax.huber_loss(jax.nn.softplus(x), y)],
+    ids=["squared", "absolute", "Huber's of a softplus"],
+)
+def test_targets_in_any_unit_are_learned_as_standardized_ones_are(loss):
+    first = wrecks.large_targets(1, loss=loss)
+    run = jax.jit(lambda p, b: first._replace(params=p, batches=b).train(whole_path=False)[0])
+    for times, mean in ((1, 2), (60, 2), (1e4, 2), (100, 30)):
+        case = wrecks.large_targets(times, mean=mean, loss=loss)
+        assert case.score(run(case.params, case.batches)) < 1.08, (times, mean)
+
+
+def test_a_masked_target_sets_no_unit():
+    def first_step(hidden):
+        batch = normal(0, 8, 3), jnp.array([1.0] * 4 + [hidden] * 4), jnp.arange(8) < 4
+        return train(kj.kfac(0.1, loss_fn, batch), loss_fn, jnp.zeros(3), [batch])[0]
+
+    def loss_fn(w, batch):
+        return ((batch[0] @ w - batch[1]) ** 2).mean(where=batch[2])
+
+    np.testing.assert_allclose(first_step(-9999.0), first_step(0.0), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(1, 1), (3.9, 1), (200, 50)])
+def test_a_layer_whose_output_begins_large_steps_farther(size, unit):
+    def loss_fn(w, x):
+        return kj.losses.sigmoid_binary_cross_entropy(x @ w, jnp.full(len(x), 0.5)).mean()
+
+    x = jnp.tile(jnp.array([[1.0], [-1.0]]), (5000, 1))
+    w = train(kj.kfac(0.01, loss_fn, x), loss_fn, jnp.full(1, size, float), [x])[0]
+    assert size - w[0] == pytest.approx(0.01 * unit, rel=0.01)
+
+
+def test_ten_epochs_end_near_one_where_the_optimizer_knows_of_them():
+    case, once = wrecks.repeated_clicks(10), score(wrecks.repeated_clicks(1))
+    assert score(case) < min(1.04 * once, adam(case, 0.001))
+    assert score(case._replace(options={})) > 2 * once
+
+
+def test_no_later_epoch_of_an_unknown_length_is_much_worse_than_the_best():
+    case = wrecks.repeated_clicks(10)
+    tx = optax.chain(kj.kfac(kj.schedule(), case.loss_fn, case.example, **case.options), kj.track_average())
+    step, params, found = make_step(tx, case.loss_fn), jax.tree.map(np.float32, case.params), []
+    state = tx.init(params)
+    for index, batch in enumerate(zip(*case.batches, strict=True), 1):
+        params, state, _ = step(params, state, batch)
+        if index % case.options["steps_per_epoch"] == 0:
+            found.append(case.score(jax.tree.map(lambda x: x[None], kj.averaged(state, params))))
+    assert max(found) < 1.1 * min(found)
+
+
+PARAMS = {"u": 0.3 * normal(0, 30, 4), "v": 0.3 * normal(1, 8, 4), "a": normal(2, 4, 4), "s": jnp.zeros(())}
+BATCHES = [(ids, ids % 8) for ids in np.random.default_rng(0).integers(0, 25, (12, 16))]
+
+
+def logits(p, batch):
+    return p["u"][batch[0]] @ p["a"] @ p["v"][jnp.arange(8)].T
+
+
+def end_of(loss_fn, batches=BATCHES, sparse=False, **options):
+    tx = kj.kfac(kj.schedule(len(batches)), loss_fn, batches[0], **options)
+    return train(tx, loss_fn, PARAMS, batches, sparse)[0]
+
+
+@pytest.mark.parametrize("loss", [cross_entropy, optax.softmax_cross_entropy_with_integer_labels])
+def test_a_constant_or_a_factor_in_the_loss_changes_no_step(loss):
+    def end(inside, factor, outside):
+        def loss_fn(p, batch):
+            return (loss(logits(p, batch), batch[1]) + inside).mean() * factor + outside
+
+        return end_of(loss_fn)
+
+    expected = end(0.0, 1.0, 0.0)
+    for changes in ((-2.0, 1e-6, 1e3), (1e3, 1e6, -50.0)):
+        chex.assert_trees_all_close(end(*changes), expected, atol=1e-3)
+
+
+def test_a_loss_that_is_negative_or_starts_at_zero_still_falls():
+    def loss_fn(table, ids):
+        return (jnp.cosh(table[ids]) - 1 - 3 * table[ids]).mean()
+
+    tx = kj.kfac(kj.schedule(200), loss_fn, jnp.arange(4))
+    table = train(tx, loss_fn, jnp.zeros(4), [jnp.arange(4)] * 200)[0]
+    np.testing.assert_allclose(table, np.arcsinh(3), atol=0.05)
+
+
+def test_items_from_a_range_step_as_the_same_ids_from_the_batch():
+    def from_batch(p, batch):
+        return cross_entropy(p["u"][batch[0]] @ p["a"] @ p["v"][batch[2]].T, batch[1]).mean()
+
+    expected = end_of(lambda p, batch: cross_entropy(logits(p, batch), batch[1]).mean())
+    chex.assert_trees_all_close(
+        end_of(from_batch, [(*x, np.arange(8)) for x in BATCHES]), expected, atol=1e-4
+    )
+
+
+def test_a_learned_variance_steps_alike_however_it_is_written():
+    def end(scaled):
+        def loss_fn(p, batch):
+            residuals = p["u"][batch[0]] @ p["a"] - batch[1][:, None] / 4
+            return (scaled(residuals, p["s"]) / 2 + p["s"]).mean()
+
+        return end_of(loss_fn, BATCHES[:3])
+
+    product, quotient = end(lambda r, s: r**2 * jnp.exp(-2 * s)), end(lambda r, s: (r / jnp.exp(s)) ** 2)
+    chex.assert_trees_all_close(product, quotient, atol=1e-4)
+
+
+def repeating_loss(p, batch):
+    return cross_entropy(logits(p, batch), batch[1]).mean()
+
+
+def test_forgetting_is_the_same_for_dense_sparse_and_accumulated_gradients_and_spares_idle_rows():
+    dense = end_of(repeating_loss, steps_per_epoch=3)
+    chex.assert_trees_all_close(end_of(repeating_loss, sparse=True, steps_per_epoch=3), dense, atol=1e-4)
+    np.testing.assert_array_equal(dense["u"][25:], PARAMS["u"][25:])
+    assert abs(dense["u"] - end_of(repeating_loss)["u"]).max() > 0.1
+
+    def loss_fn(p, batch):
+        return kj.losses.l2_loss((p["u"][batch[0]] * p["v"][batch[1]]).sum(1), 20.0 + batch[1]).mean()
+
+    halves = [tuple(x[half] for x in batch) for batch in BATCHES for half in (np.s_[:8], np.s_[8:])]
+    tx = kj.accumulate(kj.kfac(kj.schedule(12), loss_fn, halves[0], steps_per_epoch=3), 2)
+    joined = end_of(loss_fn, steps_per_epoch=3)
+    chex.assert_trees_all_close(train(tx, loss_fn, PARAMS, halves, sparse=True)[0], joined, atol=2e-3)
+
+
+def test_a_host_table_forgets_as_a_devices_does():
+    tx = kj.kfac(kj.schedule(12), repeating_loss, BATCHES[0], steps_per_epoch=3)
+    params = PARAMS | {"u": np.array(PARAMS["u"])}
+    step = kj.offload(make_step(tx, repeating_loss, sparse=True).__wrapped__, argnums=(0, 1))
+    state = kj.offload(tx.init)(params)
+    for batch in BATCHES:
+        params, state, _ = step(params, state, jax.device_put(batch))
+    chex.assert_trees_all_close(params, end_of(repeating_loss, steps_per_epoch=3), atol=1e-4)
+
+
+def test_a_rows_step_falls_with_the_root_of_its_lookups_and_it_keeps_eight_numbers():
+    def loss_fn(table, ids):  # its size is so far above its slope that it bounds nothing
+        return (table[ids] + 1e7 * ids + 1e7).mean()
+
+    tx, table = kj.kfac(0.01, loss_fn, jnp.arange(1)), jnp.zeros(3)
+    _, state, _ = train(tx, loss_fn, table, [np.array([0])] * 45)
+    scale = jnp.exp(state.history.log_scale[0])
+    for row, lookups in ((0, 46), (1, 1)):
+        ids = np.array([row])
+        update = densify(tx.update(jax.grad(loss_fn)(table, ids), state, table, batch=ids)[0])
+        assert -update[row] == pytest.approx(
+            0.01 * 1.5 * scale * ((45 + 16) / (lookups + 3)) ** 0.5, rel=1e-3
+        )
+    assert row_numbers(state).shape == (3, 8) and scale > 2
+
+
+def test_a_head_and_towers_predict_the_true_rate():
+    def mean_score(runs):
+        """The last steps' noise moves one run's by about 4%, and Adam's by 3%."""
+        run = jax.jit(lambda p, b: runs[0]._replace(params=p, batches=b).train(whole_path=False)[0])
+        return np.mean([own.score(run(own.params, own.batches)) for own in runs])
+
+    def towers(p, ids):
+        return ((p["u"][ids[:, 0]] @ p["a"] + p["bias"]) * (p["v"][ids[:, 1]] @ p["b"])).sum(1)
+
+    def clicks(rng):
+        ids = rng.integers(0, 20, (2000, 256, 2))
+        clicked = np.float32(rng.random(ids.shape[:2]) < 0.015 * rng.lognormal(0, 0.5, 20)[ids].prod(-1))
+        shapes = {"u": (20, 4), "v": (20, 4), "bias": (4,), "a": (4, 4), "b": (4, 4)}
+        return cases.Case(
+            lambda p, batch: kj.losses.sigmoid_binary_cross_entropy(towers(p, batch[0]), batch[1]).mean(),
+            {name: 0.5 * normal(seed, *shape) for seed, (name, shape) in enumerate(shapes.items())},
+            (ids, clicked),
+            cases.at_end(lambda p: jax.nn.sigmoid(towers(p, ids.reshape(-1, 2))).mean() / clicked.mean()),
+        )
+
+    heads = [cases.clicks_under_an_mlp(0.01, seed, widths=(16, 1)) for seed in range(12)]
+    assert mean_score(heads) == pytest.approx(1, abs=0.03)
+    assert mean_score([clicks(np.random.default_rng(seed)) for seed in range(6)]) == pytest.approx(
+        1, abs=0.03
+    )
