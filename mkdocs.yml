@@ -6,7 +6,7 @@ nav:
   - Start here: index.md
   - Guides:
       - Switch from Adam: from-adam.md
-      - Choose the rate: tuning.md
+      - The rate: tuning.md
       - Train a recommender: recommender.md
       - Train on a stream: stream.md
       - Fine-tune: fine-tune.md

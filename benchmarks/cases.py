@@ -38,7 +38,7 @@ class Case(NamedTuple):
         return kj.schedule(self.steps) if self.decays else optax.constant_schedule(RATE)
 
     def train(self, tx: Any = None, whole_path: bool = True) -> tuple[Any, Any]:
-        """The parameters after each step or only the last, and the last state; by default of untuned K-FAC."""
+        """The parameters after each step or only the last, and the last state. By default K-FAC's."""
         tx = optax.with_extra_args_support(
             tx or kj.kfac(self.schedule, self.loss_fn, self.example, **self.options)
         )
@@ -275,7 +275,7 @@ def drifting_ids(steps: float, seed: int = 0) -> Case:
 
 
 def falling_gradient(times: float, seed: int = 0) -> Case:
-    """Late in a long run the loss gets that many times smaller. The score is the steps' size over the rate."""
+    """Late in a long run the loss gets that many times smaller. The score is a step's size over the rate."""
     rng = np.random.default_rng(seed)
     weights = np.where(np.arange(100_000) < 88_000, 1, 1 / times)
     return Case(

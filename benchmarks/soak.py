@@ -44,11 +44,9 @@ def main() -> None:
         run.batches = [draw(rng, part * length + index) for index in range(length)]
         seconds = run()
         for batch in run.batches:
-            counts = 0.99 * counts + np.bincount(batch["ids"], minlength=ROWS)
+            counts += np.bincount(batch["ids"], minlength=ROWS)
         # The state's layout is private; this benchmark reads it to check it.
-        stored, steps = run.state.stacks["table"].rows["table"], run.state.steps
-        row = row_state.Row.of(stored)
-        kept = row.recent * 0.99 ** row.idle_steps(steps - 1)
+        kept = row_state.Row.of(run.state.stacks["table"].rows["table"]).count
         error = np.max(abs(np.asarray(kept) - counts) / (counts + 1e-12))
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
             1e6 if sys.platform == "darwin" else 1e3

@@ -60,7 +60,7 @@ def counts(median: float, seed: int = 0) -> Case:
     ids = rng.integers(0, 500, (1000 + _FRESH, 512, 2))
     (u, v), bias = rng.normal(0, 0.45, (2, 500, 4)), rng.normal(0, 0.5, 500)
     truth = np.log(median) + bias[ids[..., 0]] + (u[ids[..., 0]] * v[ids[..., 1]]).sum(-1)
-    seen = np.float32(rng.poisson(np.exp(truth)))
+    seen = rng.poisson(np.exp(truth)).astype(np.float32)
 
     def loss(log_mean: Any, seen: Any) -> jax.Array:
         return (jnp.exp(log_mean) - seen * log_mean + jax.scipy.special.gammaln(seen + 1)).mean()
@@ -114,7 +114,10 @@ def _under_an_mlp(rng: np.random.Generator, rows: int, numbers: int, *widths: in
 def _clicks(
     rng: np.random.Generator, params: Any, ids: Any, numbers: Any, truth: Any, **options: int
 ) -> Case:
-    clicked, fresh = np.float32(rng.random(truth.shape) < jax.nn.sigmoid(truth)), options.get("fresh", _FRESH)
+    clicked, fresh = (
+        np.asarray(rng.random(truth.shape) < jax.nn.sigmoid(truth), np.float32),
+        options.get("fresh", _FRESH),
+    )
     return _case(
         lambda p, batch: _bernoulli(_rows_and_numbers(p, *batch[:2]), batch[2]).mean(),
         params,

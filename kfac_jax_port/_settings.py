@@ -4,7 +4,6 @@
 INPUT_DAMPING, OUTPUT_DAMPING, TABLE_OUTPUT_DAMPING = 0.1, 1.0, 5.0
 # Without `normalize` nothing else bounds a step, so every block has these. The last adds to a row's count.
 TEXTBOOK_INPUT_DAMPING, TEXTBOOK_OUTPUT_DAMPING, TEXTBOOK_LOOKUPS = 0.3, 3.0, 3.0
-TEXTBOOK_DECAY = 0.99  # of that count, on each step
 
 # A running mean gives the value after `t` others the share max(FORGETTING / (t + FORGETTING), 1 / MEMORY).
 FORGETTING, MEMORY = 20.0, 1000.0

@@ -230,8 +230,8 @@ class Table(Dense):
         return np.linalg.norm(gradient)
 
     def count(self, b):
-        self.c = 0.99 * self.c + b
-        self.usual = self.c / sum(0.99**k for k in range(self.t + 1))
+        self.c = self.c + b
+        self.usual = self.c / (self.t + 1)
         return (np.maximum(self.usual, b) if self.o.damping else self.usual) + self.alpha + self.absolute
 
     def textbook(self, gradient, _, b):

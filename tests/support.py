@@ -55,10 +55,9 @@ def row_numbers(state, name="params"):
     return stack.rows[name]
 
 
-def decayed_counts(state, name="params"):
-    """Each row's lookups, of which every step has since taken 1%."""
-    _, _, recent, last_visit = row_numbers(state, name).T[:4]
-    return recent * jnp.exp(np.log(0.99) * ((state.steps - 1 - last_visit.astype("int32")) % 2**24))
+def counts_of(state, name="params"):
+    """Each row's lookups so far."""
+    return row_numbers(state, name)[:, 0]
 
 
 def by_stack(state):

@@ -17,7 +17,7 @@ from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.base import RULES
 from tests import stored, stored_2, stored_biases
 from tests.stored import AFTER, DATA, small, with_gain
-from tests.support import by_stack, decayed_counts, make_step
+from tests.support import by_stack, counts_of, make_step
 
 WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_2_went_on_to.msgpack").read_bytes())
 PACKED = (DATA / "kfac_format_2.msgpack").read_bytes()
@@ -58,7 +58,8 @@ def test_all_that_was_learned_carries_over():
         for path, leaf in jax.tree.leaves_with_path(stack):
             field, *keys = (key.key for key in path)
             if field == "counts":
-                np.testing.assert_allclose(decayed_counts(state, *keys), leaf / stack["unit"], rtol=1e-6)
+                pace = leaf / stack["unit"] / sum(0.99**t for t in range(13))
+                np.testing.assert_allclose(counts_of(state, *keys), 13 * pace, rtol=1e-5)
             elif field != "unit":
                 keys = [name] if field == "squares" else keys
                 np.testing.assert_array_equal(by_stack(state)["stacks", name, field, *keys], leaf)
@@ -101,7 +102,7 @@ def test_a_matrix_of_biases_that_had_a_tables_block_starts_again():
     tx, loss_fn, params = stored_biases.TX, stored_biases.loss_fn, raw["params"]
     state = kj.migrate(raw["state"], tx.init(params))
     assert entries(state.starts)["b"].rule == entries(state.starts)["c"].rule == "vector"
-    np.testing.assert_array_equal(decayed_counts(state, "table") > 0, True)
+    np.testing.assert_array_equal(counts_of(state, "table") > 0, True)
     step, losses = make_step(tx, loss_fn), []
     for _ in range(4):
         params, state, loss = step(params, state, stored_biases.IDS)

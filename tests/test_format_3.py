@@ -12,7 +12,7 @@ from flax import nnx, serialization
 import kfac_jax_port as kj
 from tests import stored, stored_2, stored_3
 from tests.stored import AFTER, DATA, with_gain
-from tests.support import decayed_counts, row_numbers
+from tests.support import counts_of
 
 WENT_ON_TO = serialization.msgpack_restore((DATA / "kfac_format_3_went_on_to.msgpack").read_bytes())
 PACKED = (DATA / "kfac_format_3.msgpack").read_bytes()
@@ -50,9 +50,8 @@ def test_a_rows_lookups_carry_over_from_any_era():
     state, batches = LOADERS["flax"]()["long"]["state"], runs()["long"][1]
     lookups = np.array([np.bincount(batch["ids"][:, 0], minlength=45) for batch in batches])
     recent = 0.99 ** np.arange(len(batches))[::-1] @ lookups
-    np.testing.assert_allclose(decayed_counts(state, "table"), recent, rtol=1e-3)
-    counts = row_numbers(state, "table")[:, 0]
-    np.testing.assert_allclose(counts[:40], lookups.sum(0)[:40], rtol=0.4)  # estimated from the recent ones
+    counts = counts_of(state, "table")
+    np.testing.assert_allclose(counts[:40], recent[:40] * len(batches) / 100, rtol=1e-3)
     assert counts[40:].tolist() == [0, 0, 0, 0, 1]
 
 

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import kfac_jax_port as kj
-from tests.support import cross_entropy, decayed_counts, dense_fisher, gauss_newton, normal, train
+from tests.support import counts_of, cross_entropy, dense_fisher, gauss_newton, normal, train
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -310,7 +310,7 @@ def test_a_step_between_refreshes_counts_the_ids_that_have_weight(name):
     update = jax.jit(lambda state: tx.update(jax.grad(loss_fn)(table, batch), state, table, batch=batch)[1])
     *_, before, after = itertools.accumulate(range(4), lambda state, _: update(state), initial=tx.init(table))
     expected = np.bincount(batch["ids"].ravel(), batch["mask"].ravel(), ROWS)
-    found = decayed_counts(after) - 0.99 * decayed_counts(before)
+    found = counts_of(after) - counts_of(before)
     np.testing.assert_allclose(found[expected > 0], expected[expected > 0], rtol=1e-4)
 
 

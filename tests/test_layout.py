@@ -14,7 +14,7 @@ from flax import serialization
 import kfac_jax_port as kj
 from tests.stored import DATA
 from tests.stored_layout import BATCHES, ROWS, advance, split, start
-from tests.support import decayed_counts, normal
+from tests.support import counts_of, normal
 
 
 def modulo(rows=ROWS, devices=4, shards=4):
@@ -81,7 +81,7 @@ def test_a_table_of_the_last_release_opens_on_other_devices(name, order):
     run = kj.migrate(runs[f"{name} {order}"], start(layout, name)[1])
     plain = kj.migrate(runs[f"{name} plain"], start(None, name)[1])
     if name == "kfac":  # the rest of its state depends a little on the table's length
-        run, plain = ([x["params"], decayed_counts(x["state"], "table")] for x in (run, plain))
+        run, plain = ([x["params"], counts_of(x["state"], "table")] for x in (run, plain))
     chex.assert_trees_all_close(by_id(run, layout), jax.tree.leaves(plain), atol=1e-5)
 
 

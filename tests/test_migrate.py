@@ -20,7 +20,7 @@ from kfac_jax_port._rules.base import MeasuredRule
 from kfac_jax_port._rules.table import Table
 from tests import stored
 from tests.stored import AFTER, BATCHES, BEFORE, DATA, advance, every_kind, small, small_loss, with_gain
-from tests.support import cross_entropy, decayed_counts, make_step, normal
+from tests.support import counts_of, cross_entropy, make_step, normal
 
 
 def read(name):
@@ -174,11 +174,11 @@ def test_a_grown_table_goes_on_as_if_it_had_always_had_the_rows():
 @given(st.integers(40, 43))
 def test_format_1_grows_too(keys, rows):
     old = read("kfac_format_1")["state"]
-    counts = old["counts"]["table"] / old["growth"]
+    counts = 13 * old["counts"]["table"] / old["growth"] / sum(0.99**t for t in range(13))
     if not keys:
         del old["parameters"], old["blocks"]
     state = kj.migrate(old, jax.eval_shape(SMALL.init, small(rows)))
-    np.testing.assert_allclose(decayed_counts(state, "table"), np.r_[counts, np.zeros(rows - 40)], rtol=1e-6)
+    np.testing.assert_allclose(counts_of(state, "table"), np.r_[counts, np.zeros(rows - 40)], rtol=1e-6)
 
 
 @pytest.mark.parametrize("blocks", ["tied", "diagonal", "full", "squared_gradient"])

@@ -16,7 +16,7 @@ from benchmarks.hlo import collective_bytes
 from kfac_jax_port import _placement
 from kfac_jax_port._rows import pack_sparse, packing
 from kfac_jax_port._rules.table import Table
-from tests.support import decayed_counts, make_step, normal, outer_operations, train
+from tests.support import counts_of, make_step, normal, outer_operations, train
 
 SHAPES = {"a": (3, 20), "b": (50, 20), "c": (20, 20), "d": (7, 0), "e": (9000, 41), "f": (2**31 - 1, 5)}
 SHAPES |= {"g": (2**31 - 1, 6)}  # rows and entries
@@ -78,7 +78,7 @@ def test_tables_step_together_as_they_do_apart(x64, sparse, monkeypatch):
     def run():
         tx = kj.kfac(0.03, loss_fn, batches[0], weight_decay=0.1)
         params, state, _ = train(tx, loss_fn, start, batches, sparse)
-        return len(state.stacks), (params, [decayed_counts(state, name) for name in params])
+        return len(state.stacks), (params, [counts_of(state, name) for name in params])
 
     stacks, together = run()
     monkeypatch.setattr(Table, "stack_key", lambda self: self.name)
@@ -98,20 +98,6 @@ def test_more_tables_add_no_sort_no_loop_and_no_product_outside_the_refresh():
         return counts["dot_general"], counts["while"], counts["first_occurrence"]
 
     assert operations(2) == operations(12) == (1, 1, 1)
-
-
-def test_textbook_counts_go_on_decaying_when_the_rows_clock_wraps_round():
-    loss_fn, start, batches = clicks([3, 700])
-    tx = kj.kfac(0.03, loss_fn, batches[0], normalize=False)
-    params, state, _ = train(tx, loss_fn, start, batches[:5], sparse=True)
-    (name, stack), step = *state.stacks.items(), make_step(tx, loss_fn, sparse=True)
-
-    def at(steps):
-        rows = jax.tree.map(lambda x: x.at[:, 3].set((x[:, 3].astype(int) + steps - 5) % 2**24), stack.rows)
-        late = state._replace(stacks={name: stack._replace(rows=rows)}, steps=jnp.int32(steps))
-        return step(params, late, batches[5])[0]
-
-    chex.assert_trees_all_close(at(9999), at(2**24 + 2), at(2**26 - 1), atol=1e-5)
 
 
 def test_tables_of_several_widths_share_one_search_and_step_as_with_dense_gradients():

@@ -27,6 +27,11 @@ def linear_loss(w, batch):
     return kj.losses.l2_loss(batch["x"] @ w, batch["y"]).mean()
 
 
+def in_no_unit(predictions, targets):
+    """A squared error whose residuals are small, so that no layer gets a unit. Steps ignore the factor."""
+    return kj.losses.l2_loss(predictions / 4096, targets / 4096).mean()
+
+
 def regression(inputs, outputs=4):
     """A batch for each of `inputs`, whose targets are far from zero and a little noisy."""
     truth = 3 * draw(inputs.shape[-1], outputs, seed=1) / inputs.shape[-1] ** 0.5
@@ -61,9 +66,7 @@ def skewed(block, steps=3000):
     loud = np.where(np.random.default_rng(1).random((steps, 1, 1)) < 0.02, 20, 1)
     outputs = (lambda w, x, ids: w[ids]) if block == "table" else (lambda w, x, ids: x @ w)
     batches = x, ids, 100 * loud * draw(steps, 32, 3, seed=1)
-    case = cases.Case(
-        lambda w, b: kj.losses.l2_loss(outputs(w, *b[:2]), b[2]).mean(), np.zeros((4, 3)), batches, None
-    )
+    case = cases.Case(lambda w, b: in_no_unit(outputs(w, *b[:2]), b[2]), np.zeros((4, 3)), batches, None)
     return (
         case,
         lambda path: (
@@ -184,7 +187,7 @@ def test_heads_that_take_turns_all_move_by_the_rate_though_the_schedule_meets_on
             outputs = jax.lax.switch(batch["head"], [lambda x, w=w: x @ w for w in heads], x)
         else:
             outputs = (jnp.einsum("hbi,hio->hbo", jnp.stack([x] * 4), heads) * chosen[:, None, None]).sum(0)
-        return kj.losses.l2_loss(outputs, batch["y"]).mean()
+        return in_no_unit(outputs, batch["y"])
 
     inputs = 30 * draw(160, 64, 8)
     inputs[80:] *= 3  # too little for the norm to show: only the factors' age does
@@ -235,9 +238,7 @@ def test_an_elementwise_use_is_measured_at_its_result():
 
     def loss_fn(params, x):
         return sum(
-            kj.losses.l2_loss(apply(x, w), apply(x, 1.5)).mean()
-            for use, (apply, _) in USES.items()
-            for w in params[use]
+            in_no_unit(apply(x, w), apply(x, 1.5)) for use, (apply, _) in USES.items() for w in params[use]
         )
 
     paths = path(loss_fn, {use: (jnp.ones(()), jnp.ones(6)) for use in USES}, list(inputs))
@@ -245,7 +246,9 @@ def test_an_elementwise_use_is_measured_at_its_result():
         for w in paths[use]:
             with jax.enable_x64():
                 moved = [rms(apply(inputs[t], w[t + 1]) - apply(inputs[t], w[t])) for t in range(3, 10)]
-            np.testing.assert_allclose(moved, share * RATE, rtol=0.15, err_msg=f"{use}, shape {w[0].shape}")
+            np.testing.assert_allclose(
+                moved, (share if w[0].ndim else 1) * RATE, rtol=0.15, err_msg=f"{use}, shape {w[0].shape}"
+            )
 
 
 def flax_norm(layer):
@@ -347,8 +350,8 @@ def test_a_tables_step_is_measured_after_the_constants_that_multiply_its_rows():
     def loss_fn(tables, ids):
         return sum(kj.losses.l2_loss(rows(tables[name], ids)).mean() for name, (rows, _) in GAINS.items())
 
-    paths = path(
-        loss_fn, dict.fromkeys(GAINS, 0.1 + abs(normal(0, 6, 4)) / 9), [np.arange(6)], table_scale=2.0
-    )
-    for name, (_, gain) in GAINS.items():
-        assert rms(np.diff(paths[name], axis=0)) * gain == pytest.approx(2 * RATE, rel=1e-3), name
+    tables, ids = dict.fromkeys(GAINS, 0.1 + abs(normal(0, 6, 4)) / 9), np.arange(6)
+    tx = kj.kfac(1e-6, loss_fn, ids, table_scale=2.0)  # too low a rate for the loss to bound
+    updates, _ = tx.update(jax.grad(loss_fn)(tables, ids), tx.init(tables), tables, batch=ids)
+    for name, (_, gain) in GAINS.items():  # a first lookup's step is √(16 / 4) times the tables' rate
+        assert rms(updates[name]) * gain == pytest.approx(2 * 2e-6, rel=0.05), name

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import kfac_jax_port as kj
 from kfac_jax_port._rows import merging
 from tests.support import (
+    counts_of,
     cross_entropy,
-    decayed_counts,
     make_step,
     normal,
     recommender,
@@ -58,19 +58,19 @@ def test_repeated_ids_add_up_in_one_update():
     np.testing.assert_allclose(update[2], -3 / np.sqrt(16 + 3**2), rtol=1e-6)
 
 
-def test_the_count_of_an_idle_row_decays_as_if_on_every_step():
+def test_a_row_counts_its_lookups_however_long_it_is_idle():
     ids = np.zeros((10_002, 2), "int32")
     ids[[0, -1], 1], ids[-300, 1], ids[4000:4200, 1] = 1, 2, 3
     tx, table = kj.scale_by_kfac(squares, ids[0]), jnp.ones((50, 1))
 
     def step(state, batch):
         state = tx.update(kj.sparse_value_and_grad(squares)(table, batch)[1], state, table, batch=batch)[1]
-        return state, decayed_counts(state)[:4]
+        return state, counts_of(state)[:4]
 
     history = jax.lax.scan(step, tx.init(table), ids)[1]
     expected = np.zeros(4)
     for batch, ours in zip(ids, np.asarray(history), strict=True):
-        expected = 0.99 * expected + np.bincount(batch, minlength=4)
+        expected = expected + np.bincount(batch, minlength=4)
         assert np.allclose(ours, expected, rtol=2e-4, atol=1e-20)
 
 
@@ -98,7 +98,7 @@ def test_ids_out_of_range_go_where_the_models_lookup_puts_them():
     for name, (_, counts) in MODES.items():
         np.testing.assert_allclose(grads[name].to_dense(), dense[name], rtol=1e-6, err_msg=name)
         expected = [counts.get(row, 0) for row in range(10)]
-        np.testing.assert_allclose(decayed_counts(state, name), expected, rtol=1e-6, err_msg=name)
+        np.testing.assert_allclose(counts_of(state, name), expected, rtol=1e-6, err_msg=name)
 
 
 def test_masked_examples_count_nowhere():
@@ -171,10 +171,10 @@ def test_a_step_makes_no_temporary_as_long_as_a_table(make, dtype):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 10_000
 
 
-def test_the_state_is_nine_floats_a_row_and_the_width_squared():
+def test_the_state_is_seven_floats_a_row_and_the_width_squared():
     table = jax.ShapeDtypeStruct((100_000, 64), "float32")
     state = jax.eval_shape(kj.kfac(0.03, squares, jnp.arange(4)).init, table)
-    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 900_000 - 2 * 64**2 < 40
+    assert 0 <= sum(leaf.size for leaf in jax.tree.leaves(state)) - 700_000 - 2 * 64**2 < 40
 
 
 @pytest.mark.parametrize(

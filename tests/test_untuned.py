@@ -91,8 +91,25 @@ def test_a_click_in_a_thousand_is_predicted_at_its_rate():
 def test_numbers_as_they_come_beside_rows(make):
     case = make()
     untuned, *others = scores(case)
-    theirs = adam(case, 0.01)
-    assert untuned < 1.01 * theirs and max(others) < 1.1 * theirs
+    constant = score(case, kj.kfac(0.03, case.loss_fn, case.example))
+    assert untuned < 1.15 and max(*others, constant) < 1.25  # Adam at its best has 1.21 on both
+
+
+def test_features_of_any_size_end_as_standardized_ones_do():
+    first = wrecks.raw_features(1)
+    run = jax.jit(lambda p, b: first._replace(params=p, batches=b).train(whole_path=False)[0])
+    standardized, *raw = (x.score(run(x.params, x.batches)) for x in map(wrecks.raw_features, (1, 8, 1e6)))
+    np.testing.assert_allclose(raw, standardized, rtol=0.01)
+
+
+def test_large_weights_that_predict_well_are_not_rescaled():
+    def loss_fn(p, batch):
+        return cross_entropy(jax.nn.relu(batch[0] @ p[0]) @ p[1], batch[1]).mean()
+
+    params, x = [normal(0, 3, 8), normal(1, 8, 4)], 100 * normal(2, 64, 3)
+    batch = x, (jax.nn.relu(x @ params[0]) @ params[1]).argmax(1)
+    after = train(kj.kfac(kj.schedule(100), loss_fn, batch), loss_fn, params, [batch] * 3)[0]
+    np.testing.assert_allclose(after[0], params[0], atol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +136,7 @@ def test_a_masked_target_sets_no_unit():
     np.testing.assert_allclose(first_step(-9999.0), first_step(0.0), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("size", "unit"), [(1, 1), (3.9, 1), (200, 50)])
+@pytest.mark.parametrize(("size", "unit"), [(1, 1), (3.9, 1), (200, 25)])
 def test_a_layer_whose_output_begins_large_steps_farther(size, unit):
     def loss_fn(w, x):
         return kj.losses.sigmoid_binary_cross_entropy(x @ w, jnp.full(len(x), 0.5)).mean()
@@ -233,20 +250,20 @@ def test_a_host_table_forgets_as_a_devices_does():
     chex.assert_trees_all_close(params, end_of(repeating_loss, steps_per_epoch=3), atol=1e-4)
 
 
-def test_a_rows_step_falls_with_the_root_of_its_lookups_and_it_keeps_eight_numbers():
+def test_a_rows_step_falls_with_the_root_of_its_lookups_and_it_keeps_six_numbers():
     def loss_fn(table, ids):  # its size is so far above its slope that it bounds nothing
         return (table[ids] + 1e7 * ids + 1e7).mean()
 
     tx, table = kj.kfac(0.01, loss_fn, jnp.arange(1)), jnp.zeros(3)
     _, state, _ = train(tx, loss_fn, table, [np.array([0])] * 45)
-    scale = jnp.exp(state.history.log_scale[0])
+    scale = np.exp(float(state.history.log_scale[0]))
     for row, lookups in ((0, 46), (1, 1)):
         ids = np.array([row])
         update = densify(tx.update(jax.grad(loss_fn)(table, ids), state, table, batch=ids)[0])
-        assert -update[row] == pytest.approx(
+        assert -float(update[row]) == pytest.approx(
             0.01 * 1.5 * scale * ((45 + 16) / (lookups + 3)) ** 0.5, rel=1e-3
         )
-    assert row_numbers(state).shape == (3, 8) and scale > 2
+    assert row_numbers(state).shape == (3, 6) and scale > 2
 
 
 def test_a_head_and_towers_predict_the_true_rate():

@@ -125,11 +125,12 @@ def baseline(
 ) -> optax.GradientTransformation:
     """The optimizer `name`, with a rate of their own for the tables and the decoder."""
     # Muon's authors advise this. SOAP diverges on idle rows, whose two moments a new basis sets at odds.
-    others = {
+    by_optimizer: dict[str, Any] = {
         "muon": {"table": _beside, "decoder": _beside},
         "muon+adagrad": {"table": _adagrad, "decoder": _beside},
         "soap": {"table": _beside} if large_tables else {},
-    }.get(name, {})
+    }
+    others = by_optimizer.get(name, {})
 
     def part(role: str, scale: Any) -> optax.GradientTransformation:
         rate = setting.rate * scale

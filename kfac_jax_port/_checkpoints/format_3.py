@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kfac_jax_port import _settings as settings
 from kfac_jax_port._checkpoints import by_stack
 from kfac_jax_port._checkpoints.flat import FORMAT_3, FORMAT_4, Flat, Path, Reader, below
 from kfac_jax_port._rules import row_state
@@ -16,7 +15,7 @@ from kfac_jax_port._rules.history import BlockHistory
 
 # A row's decayed count was a multiple of a unit that grew on each step, and started again in each era.
 # One number held the era of its last visit, times `_VISITS`, plus its visits.
-_ERA, _ERAS, _VISITS = 2**12, 2**14, 2**10
+_DECAY, _ERA, _ERAS, _VISITS = 0.99, 2**12, 2**14, 2**10
 _SIZES = ("moves", "typical_norm", "refresh_norm", "typical_step")
 _OVERDUE = 2**30  # an age that calls for a refresh on the next step
 
@@ -43,21 +42,19 @@ def from_format_3(stored: Flat) -> Flat:
     return flat
 
 
-def _decoded(rows: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
+def _decoded(rows: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's decayed count after `steps`, its visits, and its gradients' relative size."""
     count, both, size = rows.T
     eras, visits = np.divmod(both, _VISITS)
     idle = steps % _ERA + _ERA * ((steps // _ERA - eras.astype(np.int64)) % _ERAS)
-    return (count * settings.TEXTBOOK_DECAY**idle).astype(rows.dtype), visits, size
+    return (count * _DECAY**idle).astype(rows.dtype), visits, size
 
 
 def rows_of(recent: np.ndarray, visits: np.ndarray, size: np.ndarray, steps: int) -> np.ndarray:
     """Today's `Row`s. A row counts as having been looked up at its recent pace for all of the run."""
-    decay = settings.TEXTBOOK_DECAY
-    count = np.maximum(recent * steps * (1 - decay) / (1 - decay ** max(steps, 1)), visits)
-    last_visit = np.where(recent > 0, row_state.clock(steps - 1), 0)
+    count = np.maximum(recent * steps * (1 - _DECAY) / (1 - _DECAY ** max(steps, 1)), visits)
     moved = [np.zeros_like(recent)] * row_state.MOVED_COLUMNS
-    return np.stack([count, size, recent, last_visit, *moved], axis=1, dtype=recent.dtype, casting="unsafe")
+    return np.stack([count, size, *moved], axis=1, dtype=recent.dtype, casting="unsafe")
 
 
 def with_empty_tally(stored: Flat, like: Flat, root: Path) -> Flat:

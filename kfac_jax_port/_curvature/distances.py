@@ -40,6 +40,11 @@ def typical_loss(sums: jax.Array) -> jax.Array:
     return jnp.maximum(factors.ratio(roots, weights) ** 4 * weights, settings.LEAST_LOSS * losses).sum()
 
 
+def example_loss(sums: jax.Array) -> jax.Array:
+    """From `loss_sums`, an example's mean loss in the term where that is greatest."""
+    return factors.ratio(sums[:, 2], sums[:, 0]).max()
+
+
 def distances_to_targets(plan: Plan) -> dict[str, Any]:
     """By block that gives a regression's prediction, how far its output must move to cancel the residuals."""
     residuals = list(dict.fromkeys(reach.residual for reach in plan.reaches.values()))

@@ -13,7 +13,7 @@ from kfac_jax_port._tracing.bags import with_bags
 from kfac_jax_port._tracing.follow import find_uses
 from kfac_jax_port._tracing.linear import whole
 from kfac_jax_port._tracing.objective import loss_terms, model_values
-from kfac_jax_port._tracing.program import Users, users
+from kfac_jax_port._tracing.program import Users, downstream, users
 from kfac_jax_port._tracing.residuals import Reach, find_reaches
 from kfac_jax_port._tracing.terms import example_losses, penalizes_rows
 from kfac_jax_port._trees import working_dtype
@@ -41,6 +41,27 @@ class Plan:
         """By block, for those whose output is a regression's prediction, or a term or a factor of it."""
         found = find_reaches(self.program, {x.output for own in self.layers.values() for x in own})
         return {n: found[x.output] for n, own in self.layers.items() for x in own if x.output in found}
+
+    @functools.cached_property
+    def last_kernels(self) -> frozenset[str]:
+        """The blocks of the kernels whose outputs lead to no other kernel."""
+        hidden = upstream(value for kernel in self._kernels for value in kernel.operands)
+        return frozenset(kernel.name for kernel in self._kernels if kernel.output not in hidden)
+
+    @functools.cached_property
+    def kernels_on_features(self) -> frozenset[str]:
+        """The blocks of the kernels that follow no other, and that read real numbers from the batch."""
+        after = downstream(self.program, [kernel.output for kernel in self._kernels])
+        return frozenset(
+            kernel.name
+            for kernel in self._kernels
+            if after.isdisjoint(kernel.operands)
+            and any(x.origins == {"batch"} and x.is_float for x in upstream(kernel.operands))
+        )
+
+    @property
+    def _kernels(self) -> list[Linear]:
+        return [x for own in self.layers.values() for x in own if isinstance(x, Linear) and x.inputs]
 
 
 class _Usage(NamedTuple):

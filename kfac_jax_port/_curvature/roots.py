@@ -11,6 +11,8 @@ from kfac_jax_port._rows import scramble
 from kfac_jax_port._tracing import Step, Value
 from kfac_jax_port._tracing.linear import widened
 
+_SATURATED, _MASKED = 40.0, -1e8  # logits
+
 
 def example_axis(loss: Value) -> int | None:
     """Of a tap of the examples' losses, or of their predictions."""
@@ -25,17 +27,23 @@ def hessian_root(
     if step.params["distribution"] == "normal":
         return root * signs * chosen
     if step.params["distribution"] == "bernoulli":
+        prediction = jnp.minimum(_unsaturated(prediction), _SATURATED)
         value = signs * factors.root(jax.nn.sigmoid(prediction) * jax.nn.sigmoid(-prediction))
         return jnp.where(root > 0, root * value * chosen, 0)
     signs += jnp.zeros_like(prediction, bool)  # on an explicit mesh, copysign's operands are sharded alike
     # A product with the signs would keep them in a third array of the logits' size; copysign is fused.
     top = prediction.max(-1, keepdims=True)
-    halves = jnp.copysign(jnp.exp((prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
+    halves = jnp.copysign(jnp.exp(_unsaturated(prediction - jnp.where(top == -jnp.inf, 0, top)) / 2), signs)
     total = jnp.sum(halves * halves, -1, keepdims=True)  # at least 1, unless every class is masked
     roots = halves * jax.lax.rsqrt(jnp.maximum(total, 0.5))  # ±√p
     own = roots * chosen
     value = own - roots * roots * own.sum(-1, keepdims=True)
     return jnp.where(root[..., None] > 0, root[..., None] * value, 0)
+
+
+def _unsaturated(logits: jax.Array) -> jax.Array:
+    """A curvature that underflowed to zero would make its example pass for padding. Masks are kept."""
+    return jnp.where(logits > _MASKED, jnp.maximum(logits, -_SATURATED), logits)
 
 
 def random_signs(

@@ -13,6 +13,7 @@ from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import Block
 from kfac_jax_port._optimizer.pace import block_rates, rule_scales
 from kfac_jax_port._optimizer.rates import Schedule, Stage
+from kfac_jax_port._optimizer.rescaling import rescaling
 from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._rows.sweep import Sweep, with_idle_rows
 from kfac_jax_port._rules.base import Direction, Rule
@@ -88,6 +89,10 @@ class Descent:
         """The updates, each in its gradient's form; and `ScaleByKfacState.step_sizes`."""
         normalize, rate, decaying = context.options.normalize, self.learning_rate, self.decaying
         rates = rule_scales(stacking, normalize) if context.rates is None else -context.rates.whole
+        shrinking: Leaves = {}
+        if normalize and rate is not None and stacking.plan.kernels_on_features:
+            shrinking, is_rescaled = rescaling(stacking, rate, context)
+            rates = jnp.where(is_rescaled, 0, rates)  # the gradient is another model's
         lengths = factors.root(stacking.flat({name: own.squares for name, own in found.items()})) * scales
         sizes = factors.root(stacking.by_block((lengths * rates) ** 2))
 
@@ -97,6 +102,7 @@ class Descent:
         scales = rates * jnp.where(stacking.where(lambda stack: stack.name in last), 1, scales)
         steps = {n: x for s in stacking.stacks for n, x in s.steps(matrices[s.name], scales, context).items()}
 
+        steps |= {name: steps[name] + change for name, change in shrinking.items()}
         updates, sweeps = {}, dict(state.sweeps)
         for block in stacking.plan.blocks:
             for name in block.names:

@@ -49,9 +49,9 @@ def of_batch(stacking: Stacking, steps: jax.Array, options: Options, part: Any =
             lambda _, b: [*levels].index(id(noise[b.name])) if b.name in noise else 0, int
         )
         flat = pick(jnp.stack([*levels.values()]), places)
-        loss = loss_sums(plan.program) if options.normalize and stacking.packed else jnp.zeros(LOSS_SUMS)
-        distances = distances_to_targets(plan) if options.normalize else {}
-        distances = jnp.asarray(stacking.constant(lambda _, block: distances.get(block.name, 0)))
+        loss = loss_sums(plan.program) if options.normalize else jnp.zeros(LOSS_SUMS)
+        by_block = distances_to_targets(plan) if options.normalize else {}
+        distances = jnp.asarray(stacking.constant(lambda _, block: by_block.get(block.name, 0)))
         return Measured(by_stack, flat, loss.astype(stacking.dtype), distances), live_ids(
             plan, stacking.packed, outputs
         )

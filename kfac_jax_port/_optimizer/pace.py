@@ -11,7 +11,6 @@ from kfac_jax_port._optimizer.rates import Stage
 from kfac_jax_port._optimizer.table_scales import is_scaled
 from kfac_jax_port._rules import sizing
 from kfac_jax_port._rules.context import Context, Rates
-from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
 
 
@@ -32,7 +31,7 @@ def block_rates(
         rates = jnp.maximum(
             rates * _for_inputs(stacking, context), stage.strength * _head_start(stacking, context)
         )
-    return Rates(plain, once(rates * _units(stacking, context.history)))
+    return Rates(plain, once(rates * _units(stacking, context)))
 
 
 def rule_scales(stacking: Stacking, normalize: bool) -> Any:
@@ -60,8 +59,8 @@ def _head_start(stacking: Stacking, context: Context) -> jax.Array:
     return settings.HEAD_START * shares / (context.steps.astype(stacking.dtype) + settings.FIRST_STEPS)
 
 
-def _units(stacking: Stacking, history: BlockHistory) -> jax.Array:
+def _units(stacking: Stacking, context: Context) -> jax.Array:
     """Above 1 where an output began too large, or too far from its targets, for steps of the rate to undo."""
-    usual = settings.USUAL_OUTPUT
+    history, usual = context.history, settings.USUAL_OUTPUT
     to_targets = jnp.minimum(history.first_distance + 1 - usual, usual * history.distance)
     return jnp.maximum(jnp.where(stacking.predicts, to_targets, history.distance / usual), 1)

@@ -48,7 +48,7 @@ class Schedule:
         return jnp.asarray(count - self.start, dtype), jnp.asarray(self.steps, dtype)
 
 
-def schedule(steps: int | None = None, scale: float = 1.0) -> Schedule:
+def schedule(steps: ArrayLike | None = None, scale: ArrayLike = 1.0) -> Schedule:
     """The learning rate for `kfac` that needs no tuning. It is an optax schedule.
 
     For a known length it rises over 5% of the steps to `0.35 / √(steps + 16)`, and then falls linearly to
@@ -58,8 +58,8 @@ def schedule(steps: int | None = None, scale: float = 1.0) -> Schedule:
     Give it to `kfac` or to a wrapper as it is, which adds to the rate. A layer steps twice the
     rate times the RMS of its learned input, kept between 0.1 and 1. And a lone bias takes longer first steps,
     as it may have far to go. With `steps_per_epoch` and no length, the rate is also divided by the root of
-    the epochs, down to 0.3 of itself. Inside another function, or under `optax.inject_hyperparams`, it is the rate
-    alone. With JAX's persistent cache, another length or scale compiles nothing again.
+    the epochs, down to 0.3 of itself. Inside another function, or under `optax.inject_hyperparams`, it is
+    the rate alone. With JAX's persistent cache, another length or scale compiles nothing again.
 
     Args:
         steps: How many updates the run makes in all, over all epochs; None if that is unknown. Under

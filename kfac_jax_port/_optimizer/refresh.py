@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_jax_port._curvature.distances import typical_loss
+from kfac_jax_port._curvature.distances import example_loss, typical_loss
 from kfac_jax_port._factors.averaging import averaged, compare
 from kfac_jax_port._factors.buckets import Buckets, concatenate
 from kfac_jax_port._factors.damping import Damping, inverted
@@ -105,7 +105,7 @@ def _with_statistics(
             n: params[n] for s in stacking.measured if s.has_output_size for b in s.blocks for n in b.names
         }
         distances = auto_sharded(
-            functools.partial(_distances, stacking), statistics, kernels, fresh.distances
+            functools.partial(_distances, stacking), statistics, kernels, fresh._replace(statistics=None)
         )
         history = history.after_refresh(typical_loss(fresh.loss), distances, wanted)
     asked = auto_sharded(stacking.by_block, due.stale.astype(jnp.int32)) > 0
@@ -116,12 +116,14 @@ def _with_statistics(
     ), finite
 
 
-def _distances(stacking: Stacking, statistics: Buckets, kernels: Leaves, to_targets: jax.Array) -> jax.Array:
+def _distances(stacking: Stacking, statistics: Buckets, kernels: Leaves, fresh: Measured) -> jax.Array:
     """How far each group's output may have to move: to its targets if it has any, and else back to zero."""
     by_stack = stacking.by_stack(statistics)
     stacks = (stack for stack in stacking.measured if stack.has_output_size)
     sizes = stacking.flat({stack.name: stack.output_size(by_stack[stack.name], kernels) for stack in stacks})
-    return jnp.where(stacking.predicts, to_targets, sizes)
+    # Logits that are large and right, as a pretrained model's may be, have nowhere to go.
+    sizes = jnp.where(stacking.is_last, jnp.minimum(sizes, example_loss(fresh.loss)), sizes)
+    return jnp.where(stacking.predicts, fresh.distances, sizes)
 
 
 def _with_inverses(

@@ -145,6 +145,7 @@ def kfac(
     space that K-FAC's factors whiten. It is scaled to change the layer's output by the rate, in RMS over
     the steps. Whatever shapes or sizes it is a running mean, so a run settles at the loss's minimum.
     A layer whose output begins above 4, or that far from a regression's targets, steps farther in proportion.
+    If raw features make the first predictions that large, the first step scales their weights down instead.
 
     A table's row takes steps that fall with the root of its lookups, as in Adagrad, and that together
     remove at most about the batch's loss. Each table lengthens them while fresh data asks for more.
@@ -158,7 +159,7 @@ def kfac(
 
     The momentum is a tree like the parameters, with their Flax boxes, and None where there is none. So
     `nn.get_partition_spec` and `optax.tree.map_params` reach it; with a second tree, pass the latter
-    `is_leaf=lambda x: x is None`. A table's 32 bytes a row are not part of it, so specs from either tool
+    `is_leaf=lambda x: x is None`. A table's 28 bytes a row are not part of it, so specs from either tool
     replicate those. `init` on sharded parameters shards them like the table.
 
     Args:

@@ -57,7 +57,7 @@ class Tiling:
         return jax.lax.concatenate(self.pad(arrays, fill), 0)
 
     def place(self, arrays: Sequence[jax.Array]) -> jax.Array:
-        """`join`, for rows that are being gathered. Inside a concatenation, a CPU does that entry by entry."""
+        """`join`, for rows that are being gathered. In a concatenation, a CPU does that entry by entry."""
         joined = jnp.zeros_like(arrays[0], shape=(self.edges[-1], *arrays[0].shape[1:]))
         for start, array in zip(self.edges, arrays, strict=False):
             joined = jax.lax.dynamic_update_slice_in_dim(joined, array, start, 0)

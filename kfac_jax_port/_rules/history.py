@@ -68,7 +68,7 @@ class BlockHistory(NamedTuple):
 
     def after_refresh(self, loss: jax.Array, distance: jax.Array, wanted: jax.Array) -> "BlockHistory":
         """With what a refresh has measured, for the groups that are `wanted`."""
-        # The loss bounds the tables' steps. If it could rise as fast as they raise it, it would bound nothing.
+        # The loss bounds the tables' steps. If it rose as fast as they can raise it, it would bound nothing.
         mean = jnp.minimum(
             self.loss + settings.LOSS_SHARE * (loss - self.loss), settings.LOSS_RISE * self.loss
         )

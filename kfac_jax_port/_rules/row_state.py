@@ -1,4 +1,4 @@
-"""What a table keeps of each row: eight numbers side by side, so that one read gets them all."""
+"""What a table keeps of each row: six numbers side by side, so that one read gets them all."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from kfac_jax_port._rows import Merged, Pack, take_rows, write_rows
 from kfac_jax_port._trees import Leaves
 
-NUMBERS, MOVED_COLUMNS = 8, 4
-_CLOCK = 2**24  # float32 holds every integer below this, so the steps are counted modulo it
+NUMBERS, MOVED_COLUMNS = 6, 4
 
 
 class Row(NamedTuple):
@@ -17,8 +16,6 @@ class Row(NamedTuple):
 
     count: Any  # its lookups so far
     square: Any  # the mean over those of one lookup's squared gradient, as a multiple of its table's
-    recent: Any  # its lookups, decayed on each step up to its last visit: textbook K-FAC's input factor
-    last_visit: Any  # the `clock` at that step
     moved: Any  # the sum of its updates, as a list with an entry for each of the `watched_columns`
 
     @classmethod
@@ -30,20 +27,11 @@ class Row(NamedTuple):
         """Undoes `of`, with all rows along one axis."""
         return jnp.stack([number.ravel() for number in (*self[:-1], *self.moved)], axis=1)
 
-    def idle_steps(self, steps: jax.Array) -> jax.Array:
-        """The steps from its last visit to the step `steps`."""
-        gap = clock(steps).astype(self.last_visit.dtype) - self.last_visit
-        return jnp.where(gap < 0, gap + _CLOCK, gap)
-
 
 def watched_columns(rows: jax.Array) -> jax.Array:
     """The columns that `Row.moved` follows. They are spread over the width, and padded with zeros."""
     columns = rows[:, :: max(rows.shape[1] // MOVED_COLUMNS, 1)][:, :MOVED_COLUMNS]
     return jnp.pad(columns, [(0, 0), (0, MOVED_COLUMNS - columns.shape[1])])
-
-
-def clock(steps: Any) -> Any:
-    return steps & (_CLOCK - 1)
 
 
 def read(pack: Pack, stored: Leaves, merged: dict[str, Merged]) -> list[jax.Array]:

@@ -1,9 +1,9 @@
 """The formulas of a table's step, as docs/method.md gives them. They work row by row.
 
-A number for each table has been spread to its rows, so all arrays broadcast against each other.
+A number for each table has been spread to its rows, so all arrays broadcast against each other. A row's
+`count` already includes this step's `lookups`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._rules.context import Context
-from kfac_jax_port._rules.row_state import Row, clock
+from kfac_jax_port._rules.row_state import Row
 
 
 class Pace(NamedTuple):
@@ -26,22 +26,14 @@ class Pace(NamedTuple):
     forgetting: Any  # the logarithm of what a rare row is divided by in an epoch, once the data repeats
 
 
-def visited(row: Row, lookups: jax.Array, steps: jax.Array) -> Row:
-    """The row with this step's `lookups` counted."""
-    recent = row.recent * jnp.exp(math.log(settings.TEXTBOOK_DECAY) * row.idle_steps(steps)) + lookups
-    now = jnp.broadcast_to(clock(steps).astype(recent.dtype), recent.shape)
-    return row._replace(count=row.count + lookups, recent=recent, last_visit=now)
-
-
 def textbook_factor(row: Row, lookups: jax.Array, steps: jax.Array, is_damped: Any) -> jax.Array:
-    """A `visited` row's lookups in a batch, on average. With damping, this batch's if those are more."""
-    log_decay = math.log(settings.TEXTBOOK_DECAY)
-    average = row.recent * math.expm1(log_decay) / jnp.expm1(log_decay * (steps + 1).astype(lookups.dtype))
+    """A row's lookups in a batch, on average. With damping, this batch's if those are more."""
+    average = row.count / (steps + 1).astype(lookups.dtype)
     return jnp.where(is_damped, jnp.maximum(average, lookups), average)
 
 
 def with_square(row: Row, lookups: jax.Array, square: jax.Array, pace: Pace) -> Row:
-    """A `visited` row, with the squared norm of this step's `∇ G⁻¹` in its mean.
+    """The row, with the squared norm of this step's `∇ G⁻¹` in its mean.
 
     The mean ages by lookups. By steps, a rare row would forget its last click before the next.
     """
@@ -68,7 +60,7 @@ def multiplier(row: Row, square: jax.Array, lookups: jax.Array, pace: Pace, cont
 
 
 def forgotten(row: Row, lookups: jax.Array, pace: Pace, context: Context) -> jax.Array:
-    """The share of a `visited` row that this visit takes away: its part of an epoch's forgetting."""
+    """The share of the row that this visit takes away: its part of an epoch's forgetting."""
     part = jnp.minimum(factors.ratio(lookups * context.epochs.astype(lookups.dtype), row.count), 1)
     return -jnp.expm1(-pace.forgetting * _memorizing(row, context) * part)
 

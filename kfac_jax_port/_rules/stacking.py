@@ -94,6 +94,11 @@ class Stacking:
         return self.constant(lambda _, block: block.name in self.plan.reaches, bool)
 
     @property
+    def is_last(self) -> np.ndarray:
+        """Flat, whether each block is a kernel that no other kernel follows."""
+        return self.constant(lambda _, block: block.name in self.plan.last_kernels, bool)
+
+    @property
     def has_input(self) -> np.ndarray:
         return self.where(lambda stack: isinstance(stack, MeasuredRule) and stack.has_input)
 

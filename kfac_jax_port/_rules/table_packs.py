@@ -139,7 +139,7 @@ class Tables:
             tiling.tiled(tiling.place(stored) if stored[1:] else once(tiling.join(stored)))
         )
         old, forgotten = row_state.Row.of(before), None
-        row = row_steps.visited(old, slots.lookups, context.steps)
+        row = old._replace(count=old.count + slots.lookups)
         (clip,) = self.spread(pack, self.part(context.clips))
         if pace is None:
             multipliers, pulls = self._textbook_multipliers(pack, row, slots.lookups), []
@@ -162,10 +162,9 @@ class Tables:
         def by_table(by_slot: jax.Array) -> list[jax.Array]:
             return tiling.split(jax.lax.collapse(by_slot, 0, 2))
 
-        multipliers = by_table(multipliers)
         shares = [None] * len(stored) if forgotten is None else by_table(forgotten)
         after = jax.tree.map(lambda new, old: jnp.where(slots.is_visited, new, old), row, old).stored()
-        return ([*map(TableStep, half.tables(), multipliers, shares)], tiling.split(after)), sums
+        return ([*map(TableStep, half.tables(), by_table(multipliers), shares)], tiling.split(after)), sums
 
     def _textbook_multipliers(self, pack: Pack, row: row_state.Row, lookups: jax.Array) -> jax.Array:
         """The inverse of the input factor, and of the unit that `G` was divided by."""

@@ -65,6 +65,8 @@ def _prediction(difference: Step) -> Value | None:
 def _before(step: Step, reach: Reach) -> list[tuple[Value, Reach]]:
     """The operands that the step's result grows with, each with its own reach."""
     learned = _learned(step.inputs)
+    if step.name in ("concatenate", "stack") and learned[1:]:  # heads side by side may have unlike units
+        return []
     if step.name in _SUMS or _name(step) in _RECTIFIERS:
         return [(value, reach) for value in learned]
     if step.name in ("mul", "dot_general") and len(learned) == 2:

@@ -161,6 +161,10 @@ class Optimizer(keras.optimizers.Optimizer):
             return lazy(optax.clip_by_global_norm(self.global_clipnorm))
         return lazy(optax.clip(self.clipvalue)) if self.clipvalue else optax.identity()
 
+    def _get_current_learning_rate(self) -> Any:
+        """Keras would count microbatches, and `schedule` counts steps."""
+        return self._untuned(self.iterations) if self._untuned else super()._get_current_learning_rate()
+
     def _pace(self) -> dict[str, Any]:
         """The arguments of `kfac` that are read from variables on each step."""
         if self._untuned is None:
