@@ -22,10 +22,7 @@ USUAL_OUTPUT = 4.0  # a layer whose output or residual begins larger than this g
 # A row starts as if it had had this many lookups: for its step's length, and for its gradient's usual size.
 PRIOR_COUNT, PRIOR_SQUARES = 3.0, 9.0
 LEAST_LOSS = 0.25  # the typical loss of an example counts as at least this share of the mean
-LOSS_SHARE, LOSS_RISE = (
-    0.5,
-    1.25,
-)  # a refresh's share in the loss's mean, and the most that it multiplies it by
+LOSS_SHARE, LOSS_RISE = 0.5, 1.25  # a refresh's share in the loss's mean, and the most that it may raise that
 MANY_LOOKUPS = 30.0  # in a batch; a row with more has a tighter bound, by at most this factor
 SCALE_GAIN, MOST_LOG_SCALE = 0.07, 1.5  # how quickly a table finds its scale, and how far that may grow
 

@@ -61,7 +61,7 @@ def test_a_run_resumes_bit_for_bit(through, tmp_path):
 def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     halfway = advance(fresh(sharded(4)), BATCHES[:13])
     restored = through_orbax(halfway, fresh(sharded(2)), tmp_path)
-    assert restored["state"].stacks["table"].rows["table"].addressable_shards[0].data.shape == (20, 3)
+    assert restored["state"].stacks["table"].rows["table"].addressable_shards[0].data.shape == (20, 6)
     results = [jax.device_get(advance(run, BATCHES[13:])["params"]) for run in (restored, halfway)]
     chex.assert_trees_all_close(*results, atol=1e-5)
 
@@ -69,7 +69,7 @@ def test_a_run_resumes_on_another_number_of_devices(tmp_path):
 @pytest.mark.parametrize("through", [through_orbax, through_flax])
 def test_a_plain_restore_of_format_1_names_migrate(through, tmp_path):
     old = serialization.msgpack_restore((stored.DATA / "kfac_format_1.msgpack").read_bytes())
-    with pytest.raises(ValueError, match=r"kfac_format_3.*migrate"):
+    with pytest.raises(ValueError, match=r"kfac_format_4.*migrate"):
         through(old, fresh(parameters()), tmp_path)
 
 

@@ -129,7 +129,7 @@ def assert_step_alike(forms, data, rows=ROWS, losses=kj.losses, sparse=True):
         predictions = (x.reshape(len(x), -1) @ normal(1, x[0].size) for x in hidden)
         return sum((losses.l2_loss(x, batch["targets"]) * batch["mask"]).mean() for x in predictions)
 
-    start, tx = normal(0, rows, WIDTH) / 8, kj.kfac(0.01, loss_fn, data[0], estimator="empirical")
+    start, tx = normal(0, rows, WIDTH) / 8, kj.kfac(0.02, loss_fn, data[0], estimator="empirical")
     first, *others = train(tx, loss_fn, [start] * len(forms), data, sparse)[0]
     assert abs(first - start).max() > 0.01
     for index, other in enumerate(others, 1):

@@ -273,8 +273,8 @@ def test_a_state_that_does_not_fit_is_refused_by_name(misfit, form):
 
 
 def test_what_is_no_known_format_or_has_another_dtype_is_refused():
-    later = {key.replace("format_3", "format_4"): x for key, x in raw(SMALL.init(small())).items()}
-    with pytest.raises(ValueError, match=r"'kfac_format_4'.*later"):
+    later = {key.replace("format_4", "format_5"): x for key, x in raw(SMALL.init(small())).items()}
+    with pytest.raises(ValueError, match=r"'kfac_format_5'.*later"):
         kj.migrate(later, like())
     with pytest.raises(ValueError, match=r"has none.*msgpack_restore"):
         kj.migrate((DATA / "kfac_format_1.msgpack").read_bytes(), like())

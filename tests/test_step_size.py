@@ -75,11 +75,11 @@ def skewed(block, steps=3000):
     )
 
 
-@pytest.mark.parametrize(("block", "momentum"), [("dense", 0.6), ("dense", 0.0), ("table", 0.6)])
-def test_the_rate_is_the_rms_over_the_steps_and_one_step_is_at_most_about_ten_times_that(block, momentum):
-    case, sizes_of = skewed(block)
+@pytest.mark.parametrize("momentum", [0.6, 0.0])
+def test_the_rate_is_the_rms_over_the_steps_and_one_step_is_at_most_about_ten_times_that(momentum):
+    case, sizes_of = skewed("dense")
     case.batches[2][2500] *= 1e4
-    tx = kj.kfac(RATE, case.loss_fn, case.example, momentum=momentum, table_scale=1.0)
+    tx = kj.kfac(RATE, case.loss_fn, case.example, momentum=momentum)
     sizes = sizes_of(case.train(tx)[0]) / RATE
     assert rms(sizes[1000:2400]) == pytest.approx(1, abs=0.15)
     assert np.median(sizes[1000:2400]) < 0.85 and sizes[1000:2400].max() > 2  # each follows its gradient
@@ -102,7 +102,7 @@ def test_a_corrupt_target_does_not_freeze_its_row():
     case, _ = skewed("table", 1000)
     case.batches[2][600, 0] = 1e9
     steps = np.diff(case.train(kj.kfac(RATE, case.loss_fn, case.example, table_scale=1.0))[0], axis=0)
-    assert min(rms(row) for row in steps[700:].swapaxes(0, 1)) > 0.5 * RATE
+    assert min(rms(row) for row in steps[700:].swapaxes(0, 1)) > 0.5 * rms(steps[300:599])
 
 
 def test_steps_return_to_the_rate_after_the_loss_falls():

@@ -86,7 +86,7 @@ def test_an_nnx_model_names_a_table_by_its_path():
     def loss_fn(model, ids):
         return kj.losses.l2_loss(model["users"](ids) + model["items"](ids)).mean()
 
-    optimizer = kj.nnx.Optimizer(model, RATE, loss_fn, IDS, table_scale={"items": 6})
+    optimizer = kj.nnx.Optimizer(model, RATE, loss_fn, IDS, table_scale={"items": 3})
     updates = optimizer.update(model, nnx.grad(loss_fn)(model, IDS), batch=IDS)
     items, users = jax.tree.leaves(updates)
     assert abs(users).max() > RATE

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
-from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature.estimators import loss_cotangents
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._tracing import Program
@@ -31,13 +30,13 @@ def loss_sums(program: Program) -> jax.Array:
     return jnp.stack(rows)
 
 
-def typical_loss(sums: jax.Array) -> jax.Array:
-    """From `loss_sums`, the loss if every example had the typical one.
+def typical_loss(sums: jax.Array, least: float) -> jax.Array:
+    """From `loss_sums`, the loss if every example had the typical one; at least the share `least` of it.
 
     Where a few examples make up most of the loss, as under noise or rare labels, little of it can be removed.
     """
     weights, roots, losses = sums.T
-    return jnp.maximum(factors.ratio(roots, weights) ** 4 * weights, settings.LEAST_LOSS * losses).sum()
+    return jnp.maximum(factors.ratio(roots, weights) ** 4 * weights, least * losses).sum()
 
 
 def example_loss(sums: jax.Array) -> jax.Array:

@@ -40,13 +40,14 @@ class Plan:
     def reaches(self) -> dict[str, Reach]:
         """By block, for those whose output is a regression's prediction, or a term or a factor of it."""
         found = find_reaches(self.program, {x.output for own in self.layers.values() for x in own})
-        return {n: found[x.output] for n, own in self.layers.items() for x in own if x.output in found}
+        layers = (x for own in self.layers.values() for x in own if not _is_first_factor(x))
+        return {x.name: found[x.output] for x in layers if x.output in found}
 
     @functools.cached_property
     def last_kernels(self) -> frozenset[str]:
         """The blocks of the kernels whose outputs lead to no other kernel."""
         hidden = upstream(value for kernel in self._kernels for value in kernel.operands)
-        return frozenset(kernel.name for kernel in self._kernels if kernel.output not in hidden)
+        return frozenset(x.name for x in self._kernels if x.output not in hidden and not _is_first_factor(x))
 
     @functools.cached_property
     def kernels_on_features(self) -> frozenset[str]:
@@ -56,12 +57,18 @@ class Plan:
             kernel.name
             for kernel in self._kernels
             if after.isdisjoint(kernel.operands)
+            and all(x.is_data or x in kernel.later_weights for x in kernel.operands)
             and any(x.origins == {"batch"} and x.is_float for x in upstream(kernel.operands))
         )
 
     @property
     def _kernels(self) -> list[Linear]:
         return [x for own in self.layers.values() for x in own if isinstance(x, Linear) and x.inputs]
+
+
+def _is_first_factor(layer: Layer) -> bool:
+    """Whether it is `a` in `x @ (a @ b)`, whose `output` is that of `b`."""
+    return layer.is_projected if isinstance(layer, Lookup) else bool(layer.later_weights)
 
 
 class _Usage(NamedTuple):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature.distances import example_loss, typical_loss
 from kfac_jax_port._factors.averaging import averaged, compare
 from kfac_jax_port._factors.buckets import Buckets, concatenate
@@ -107,7 +108,7 @@ def _with_statistics(
         distances = auto_sharded(
             functools.partial(_distances, stacking), statistics, kernels, fresh._replace(statistics=None)
         )
-        history = history.after_refresh(typical_loss(fresh.loss), distances, wanted)
+        history = history.after_refresh(typical_loss(fresh.loss, settings.LEAST_LOSS), distances, wanted)
     asked = auto_sharded(stacking.by_block, due.stale.astype(jnp.int32)) > 0
     return state._replace(
         statistics=statistics,

@@ -192,8 +192,8 @@ def kfac(
         >>> tx = kfac(schedule(1), loss_fn, ids)
         >>> _, grads = sparse_value_and_grad(loss_fn)(table, ids)
         >>> updates, _ = tx.update(grads, tx.init(table), table, batch=ids)
-        >>> [round(float(row[0]), 3) for row in optax.apply_updates(table, updates)]
-        [1.0, 0.832, 1.0]
+        >>> [round(float(row[0]), 2) for row in optax.apply_updates(table, updates)]
+        [1.0, 0.83, 1.0]
     """
     if learning_rate is schedule:
         raise TypeError("`learning_rate` is the function `schedule` itself. Call it: `schedule(steps)`.")

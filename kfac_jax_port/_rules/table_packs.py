@@ -83,15 +83,11 @@ class Tables:
             return factors.right(tiles, pick(inverses, owners[span] + self.offset - stack.offset))
 
         def on_device(pack: Pack, lookups: jax.Array) -> tuple[Slots, jax.Array]:
-            half, (one, clip) = (
-                pack.map_tiles(times_inverse),
-                self.spread(pack, self.one, self.part(context.clips)),
-            )
+            half = pack.map_tiles(times_inverse)
+            one, clip = self.spread(pack, self.one, self.part(context.clips))
             is_visited = context.finite & (pack.squares > 0)  # a row with no gradient is padding
             lookups = pack.tiling.tiled(lookups) / one
-            if (
-                context.options.normalize
-            ):  # a penalty, or an earlier microbatch, gives a gradient without a lookup
+            if context.options.normalize:  # a penalty gives a gradient without a lookup
                 lookups = jnp.where(lookups > 0, lookups, 1)
             squares, lookups = (jnp.where(is_visited, x, 0) for x in (half.squares * clip**2, lookups))
             # Many lookups that agree add up to more than their noise, so rows with few say most about one.
@@ -151,9 +147,8 @@ class Tables:
             columns = [x * multipliers for x in jnp.unstack(half.by_slot(row_state.watched_columns), axis=-1)]
             pull = jnp.where(slots.is_visited, -sum(map(operator.mul, columns, old.moved)), 0)
             if context.steps_per_epoch is not None:
-                forgotten = jnp.where(
-                    slots.is_visited, row_steps.forgotten(row, slots.lookups, pace, context), 0
-                )
+                forgotten = row_steps.forgotten(row, slots.lookups, pace, context)
+                forgotten = jnp.where(slots.is_visited, forgotten, 0)
             kept = 1 if forgotten is None else 1 - forgotten
             moved = [kept * x - pace.rate * column for x, column in zip(old.moved, columns, strict=True)]
             row, pulls = row._replace(moved=moved), [pull, pull * pull]
