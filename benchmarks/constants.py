@@ -54,6 +54,7 @@ WITHOUT = {
     "OPEN_WARMUP": 1.0,
     "FIRST_STEPS": 1.0,
     "OPEN_REPEAT": 1.0,
+    "MOST_REPEAT_SCALE": _NEVER,
     "LAYER_SCALE": 1.0,
     "SMALL_INPUT": 1.0,
     "HEAD_START": 0.0,

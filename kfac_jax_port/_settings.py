@@ -35,6 +35,7 @@ FEW_LOOKUPS = 1000.0  # in an epoch; a row with many more does neither
 # `schedule`. A run counts as `FIRST_STEPS` longer than it is, which keeps the first steps short.
 RATE, WARMUP, OPEN_RATE, OPEN_WARMUP, FIRST_STEPS = 0.35, 0.05, 0.2, 5.0, 16.0
 OPEN_REPEAT = 0.3  # the least that later epochs multiply the rate by, where the length is unknown
+MOST_REPEAT_SCALE = 2.0  # of its `scale` that tables take, where the data repeats
 LAYER_SCALE, SMALL_INPUT = 2.0, 0.1  # under it, a layer steps that many times its input's RMS, from this to 1
 HEAD_START = 5.0  # and a lone bias at least this, over the steps
 

@@ -99,7 +99,7 @@ def linear_loss(table, batch):
 
     Nor does the loss bound any: the second term makes it far larger than a step can change.
     """
-    return ((table[batch["ids"]] * batch["targets"]).sum(-1) + 1e9 * (1 + batch["ids"])).mean()
+    return ((table[batch["ids"]] + 1e9 * (1 + batch["ids"][:, None])) * batch["targets"]).sum(-1).mean()
 
 
 def lookups(seed, sizes, rows=ROWS):

@@ -147,7 +147,9 @@ def test_a_click_model_predicts_the_true_rate(make, share):
 
 def test_the_cap_on_a_rows_step_spares_three_clicks_in_a_thousand(x64):
     """In float32, one processor's rounding and another's end 2% apart."""
-    assert score(cases.clicks_under_an_mlp(0.003)) == pytest.approx(1, abs=0.03)
+    case = cases.clicks_under_an_mlp(0.003)
+    tx = kj.kfac(schedule(cases.RATE, case.steps), case.loss_fn, case.example)
+    assert case.score(case.train(tx)[0]) == pytest.approx(1, abs=0.03)
 
 
 def test_a_rare_output_beside_common_ones_is_predicted_at_its_true_rate():

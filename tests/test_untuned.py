@@ -72,7 +72,7 @@ def test_a_bad_argument_is_refused(make, error, message):
 @pytest.mark.parametrize("times", [1, 3000])
 def test_two_bare_tables_fit_ratings_far_from_zero(times):
     untuned, too_high, plain = scores(wrecks.ratings(times))
-    assert untuned < 1.4 and plain < 1.7 and too_high < 2.2  # Adam at its best has 1.21, and a constant 2.3
+    assert untuned < 1.4 and plain < 1.7 and too_high < 1.7  # Adam at its best has 1.21, and a constant 2.3
 
 
 @pytest.mark.parametrize("median", [3, 100])
@@ -252,7 +252,7 @@ def test_a_host_table_forgets_as_a_devices_does():
 
 def test_a_rows_step_falls_with_the_root_of_its_lookups_and_it_keeps_six_numbers():
     def loss_fn(table, ids):  # its size is so far above its slope that it bounds nothing
-        return (table[ids] + 1e7 * ids + 1e7).mean()
+        return (table[ids] + 1e7 * (1 + ids)).mean()
 
     tx, table = kj.kfac(0.01, loss_fn, jnp.arange(1)), jnp.zeros(3)
     _, state, _ = train(tx, loss_fn, table, [np.array([0])] * 45)
@@ -263,7 +263,7 @@ def test_a_rows_step_falls_with_the_root_of_its_lookups_and_it_keeps_six_numbers
         assert -float(update[row]) == pytest.approx(
             0.01 * 1.5 * scale * ((45 + 16) / (lookups + 3)) ** 0.5, rel=1e-3
         )
-    assert row_numbers(state).shape == (3, 6) and scale > 2
+    assert row_numbers(state).shape == (3, 6) and scale > 1.5
 
 
 def test_a_head_and_towers_predict_the_true_rate():

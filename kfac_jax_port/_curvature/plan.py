@@ -41,7 +41,11 @@ class Plan:
         """By block, for those whose output is a regression's prediction, or a term or a factor of it."""
         found = find_reaches(self.program, {x.output for own in self.layers.values() for x in own})
         layers = (x for own in self.layers.values() for x in own if not _is_first_factor(x))
-        return {x.name: found[x.output] for x in layers if x.output in found}
+        return {
+            x.name: found[x.output].after(x.gain_after if isinstance(x, Linear) else 1)
+            for x in layers
+            if x.output in found
+        }
 
     @functools.cached_property
     def last_kernels(self) -> frozenset[str]:

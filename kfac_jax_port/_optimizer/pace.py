@@ -22,6 +22,9 @@ def block_rates(
     if stage is not None and normalize:
         # With no end to decay to, rows would go on forgetting too much to add up an epoch's evidence.
         rate *= jnp.where(stage.is_open, jnp.maximum(context.epochs**-0.5, settings.OPEN_REPEAT), 1)
+        # Repeated data loosens the loss's bound, so a table that stepped at it to the end would never settle.
+        spared = 1 - settings.MOST_REPEAT_SCALE / jnp.maximum(stage.scale, settings.MOST_REPEAT_SCALE)
+        table_scale *= 1 - context.repetition * spared * stacking.where(lambda stack: stack.is_packed)
     plain = rate * jnp.where(is_table, table_scale, 1)
     rates = plain * rule_scales(stacking, normalize)
     if not normalize:
@@ -29,7 +32,7 @@ def block_rates(
     rates *= jnp.where(is_table & stacking.where(lambda stack: not stack.is_packed), settings.TIED_SCALE, 1)
     if stage is not None:
         rates = jnp.maximum(
-            rates * _for_inputs(stacking, context), stage.strength * _head_start(stacking, context)
+            rates * _for_inputs(stacking, context), stage.scale * stage.left * _head_start(stacking, context)
         )
     return Rates(plain, once(rates * _units(stacking, context)))
 

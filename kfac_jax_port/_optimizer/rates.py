@@ -14,7 +14,8 @@ from kfac_jax_port._checks import check_range, check_whole, with_default_promoti
 class Stage(NamedTuple):
     """What a `Schedule` says of one step, beside its rate."""
 
-    strength: jax.Array  # its `scale`, times the share of a known length that is left
+    scale: jax.Array
+    left: jax.Array  # the share of a known length that is to come; else 1
     is_open: jax.Array  # whether its length is unknown
 
 
@@ -41,7 +42,7 @@ class Schedule:
     def stage(self, count: ArrayLike) -> Stage:
         count, steps = self._counts(count)
         left = jnp.where(steps > 0, jnp.maximum(1 - count / jnp.maximum(steps, 1), 0), 1)
-        return Stage(self.scale * left, steps == 0)
+        return Stage(self.scale, left, steps == 0)
 
     def _counts(self, count: ArrayLike) -> tuple[jax.Array, jax.Array]:
         dtype = jnp.result_type(self.scale, float)

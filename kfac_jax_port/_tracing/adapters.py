@@ -211,7 +211,10 @@ class _Pair:
             return times(self._g(taps, cotangent), self.first_gain * view.gain)
 
         linear = self._linear(view, self.second, (self.hidden_labels, self.g_labels), self._hidden, gradients)
-        return linear and dataclasses.replace(linear, operands=(*linear.operands, self.first.value))
+        gain = abs(self.kernel_gain * self.first_gain * view.gain)
+        return linear and dataclasses.replace(
+            linear, operands=(*linear.operands, self.first.value), gain_after=gain
+        )
 
     def _table(self, view: View, lookup: Lookup, linear: Linear) -> Lookup | None:
         """Returns the first factor as a table, if the ids of the product's rows are those of its own rows."""

@@ -20,6 +20,10 @@ class Reach(NamedTuple):
     gain: float = 1.0
     power: float = 1.0  # a half for each product of two learned values on the way
 
+    def after(self, gain: float) -> "Reach":
+        """Of a value that is first multiplied by `gain`. One below 1 may be a mean's, and is left out."""
+        return self._replace(gain=self.gain * max(gain, 1))
+
 
 def find_reaches(program: Program, layer_outputs: Collection[Value]) -> dict[Value, Reach]:
     """For those of `layer_outputs` that a residual grows in proportion to, or with a power of."""
@@ -75,7 +79,7 @@ def _before(step: Step, reach: Reach) -> list[tuple[Value, Reach]]:
         side = step.inputs.index(learned[0])
         if (factor := static_fill(step.inputs[1 - side])) and (step.name, side) != ("div", 1):
             gain = abs(factor if step.name == "mul" else 1 / factor)
-            return [(learned[0], reach._replace(gain=reach.gain * max(gain, 1)))]
+            return [(learned[0], reach.after(gain))]
     return []
 
 

@@ -47,6 +47,7 @@ class Linear:
     chunks: Chunks | None = None  # if `inputs` would take much more memory than the layer does
     gain: float = 1.0  # the constant that multiplies a kernel, and so is a part of `inputs`
     later_weights: tuple[Value, ...] = ()  # the `operands` that are weights which only `gradients` reads
+    gain_after: float = 1.0  # a constant that multiplies its result on the way to `output`
 
 
 class Entries(NamedTuple):
