@@ -106,7 +106,7 @@ def _with_statistics(
             n: params[n] for s in stacking.measured if s.has_output_size for b in s.blocks for n in b.names
         }
         distances = auto_sharded(
-            functools.partial(_distances, stacking), statistics, kernels, fresh._replace(statistics=None)
+            functools.partial(_distances, stacking), statistics, kernels, fresh._replace(statistics={})
         )
         history = history.after_refresh(typical_loss(fresh.loss, settings.LEAST_LOSS), distances, wanted)
     asked = auto_sharded(stacking.by_block, due.stale.astype(jnp.int32)) > 0

@@ -21,7 +21,9 @@ def rescaling(stacking: Stacking, rate: jax.Array, context: Context) -> tuple[Le
     """The updates that do it, by parameter; and whether any is not zero, as none is in an ordinary model."""
     plan, usual = stacking.plan, settings.USUAL_OUTPUT
     is_far = jnp.any(stacking.is_last & (context.history.distance > usual))
-    is_due, updates, found = is_far & (context.steps < _FIRST_STEPS) & (rate > 0), {}, jnp.zeros((), bool)
+    is_due = is_far & (context.steps < _FIRST_STEPS) & (rate > 0)
+    updates: Leaves = {}
+    found = jnp.zeros((), bool)
     for stack in (stack for stack in stacking.stacks if isinstance(stack, Kronecker)):
         statistics, start = context.statistics[stack.name], 0
         for block in stack.blocks:
