@@ -54,6 +54,36 @@ def ratings(times: float, seed: int = 0) -> Case:
     )
 
 
+def sparse_ratings(epochs: float, seed: int = 0) -> Case:
+    """A biased factorization with no penalty. Most films have few ratings. K-FAC is told of no epochs."""
+    rng = np.random.default_rng(seed)
+    ids = np.stack([rng.integers(0, 600, (50, 2048)), np.int32(8000 * rng.random((50, 2048)) ** 3)], -1)
+    stars = 0.7 * _pair_effects(rng, ids, 8000, 0.3) + rng.normal(0, 0.8, ids.shape[:2])
+
+    def loss_fn(p: Any, batch: Any) -> jax.Array:
+        biases = p["a"][batch[0][:, 0]] + p["b"][batch[0][:, 1]]
+        return kj.losses.l2_loss(_dot(p, batch[0]) + biases, batch[1]).mean()
+
+    shapes = {"u": (600, 32), "v": (8000, 32), "a": (600,), "b": (8000,)}
+    params = {name: rng.normal(0, 0.05, shape) for name, shape in shapes.items()}
+    return _case(loss_fn, params, (ids, stars), 0.8**2 / 2, int(epochs), fresh=8)._replace(options={})
+
+
+def news(steps: float, seed: int = 0) -> Case:
+    """Readers pick new articles on their own topic. The score is the last batch's loss over a guess's."""
+    rng = np.random.default_rng(seed)
+    users = rng.integers(0, 200, (int(steps), 128))
+    articles = 8 * (np.arange(int(steps))[:, None] // 50 + rng.integers(0, 4, users.shape)) + users % 8
+
+    def loss_fn(p: Any, batch: Any) -> jax.Array:
+        logits = apply_mlp(p["layers"], p["u"][batch[0]], jax.nn.relu) @ p["v"][batch[1]].T
+        return kj.losses.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(128)).mean()
+
+    tables = {"u": rng.normal(0, 0.05, (200, 8)), "v": rng.normal(0, 0.05, (articles.max() + 1, 8))}
+    score = at_end(lambda p: loss_fn(p, (users[-1], articles[-1])) / np.log(128))
+    return Case(loss_fn, tables | {"layers": mlp(rng, 8, 16, 8)}, (users[:-1], articles[:-1]), score, False)
+
+
 def counts(median: float, seed: int = 0) -> Case:
     """A Poisson loss on `exp(u·v + b[u] + c)`, for counts with that median."""
     rng = np.random.default_rng(seed)

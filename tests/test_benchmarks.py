@@ -84,8 +84,9 @@ def test_the_large_data_sets_are_read_from_their_archives(tmp_path, form):
     assert [x.tolist() for x in data.load_jester(tmp_path)] == [[0, 0, 1], [0, 2, 99], [-7.5, 3, 10]]
 
     reviews = 'text,label,source\n"Good, ""very"".<br />Yes",1,imdb\n'
-    save(tmp_path, "imdb/combined_movie_reviews.csv.gz", gzip.compress(SAVED_AS[form](reviews)))
-    assert data.load_imdb(tmp_path) == ['good, "very". yes']
+    for suffix, pack in (("", bytes), (".gz", gzip.compress)):
+        save(tmp_path, f"imdb/combined_movie_reviews.csv{suffix}", pack(SAVED_AS[form](reviews)))
+        assert data.load_imdb(tmp_path) == ['good, "very". yes']
 
 
 def test_an_archive_of_other_files_is_refused(tmp_path):

@@ -81,6 +81,22 @@ def test_a_poisson_loss_reaches_its_least(median):
     assert untuned < 1.02 and max(others) < 1.05
 
 
+def test_two_epochs_of_a_biased_factorization_with_no_penalty_end_near_tuned_adam():
+    case = wrecks.sparse_ratings(2)
+    untuned, too_high, plain = scores(case)
+    theirs = min(adam(case, rate) for rate in (0.015, 0.03, 0.06))
+    assert max(untuned, plain) < 1.03 * theirs and too_high < 1.15 * theirs
+
+
+def test_a_stream_of_new_items_is_followed_at_the_manuals_rate_and_at_twelve_times_that():
+    case = wrecks.news(3000)
+    advised, high = (
+        score(case, kj.kfac(rate, case.loss_fn, case.example, table_scale=table_scale))
+        for rate, table_scale in ((0.0025, 5.0), (0.03, 1.5))
+    )
+    assert advised < 0.8 and high < 0.8
+
+
 def test_a_click_in_a_thousand_is_predicted_at_its_rate():
     (rate, loss), *others = scores(wrecks.scarce_clicks(0.0009))
     assert rate == pytest.approx(1, abs=0.15) and loss < 1.01
