@@ -93,6 +93,21 @@ def joined(batches):
     return jax.tree.map(lambda *parts: np.concatenate(parts) if np.ndim(parts[0]) else parts[0], *batches)
 
 
+def from_orbax(version):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(DATA.absolute() / f"kfac_format_{version}_orbax")
+
+
+def loaders(version, starts):
+    """By library, a function that opens the runs stored in that format, into the form of `starts()`."""
+    packed, pickled = (DATA / f"kfac_format_{version}.{suffix}" for suffix in ("msgpack", "pickle"))
+    return {
+        "flax": lambda: kj.migrate(serialization.msgpack_restore(packed.read_bytes()), starts()),
+        "orbax": lambda: kj.migrate(from_orbax(version)["runs"], starts()),
+        "pickle": lambda: kj.migrate(pickle.loads(pickled.read_bytes()), starts()),
+    }
+
+
 def assert_no_jump(losses, released):
     """The loss never jumps, and falls about as far as it did under the release that stored the run."""
     assert np.diff(losses).max() < 0.02 * losses[0]

@@ -6,7 +6,6 @@ import pickle
 import chex
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
@@ -28,16 +27,7 @@ def starts():
     return {name: every_run(name)[1] for name in stored_2.OPTIONS}
 
 
-def from_orbax():
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(DATA.absolute() / "kfac_format_2_orbax")
-
-
-LOADERS = {
-    "flax": lambda: kj.migrate(serialization.msgpack_restore(PACKED), starts()),
-    "orbax": lambda: kj.migrate(from_orbax()["runs"], starts()),
-    "pickle": lambda: kj.migrate(pickle.loads((DATA / "kfac_format_2.pickle").read_bytes()), starts()),
-}
+LOADERS = stored.loaders(2, starts)
 
 
 @pytest.mark.parametrize("library", LOADERS)
@@ -81,7 +71,7 @@ def test_the_stored_runs_hold_every_rule_a_skipped_step_and_a_sweep_under_way():
 
 
 def test_an_nnx_optimizer_goes_on():
-    old, (net, optimizer, train) = from_orbax(), stored_2.nnx_run()
+    old, (net, optimizer, train) = stored.from_orbax(2), stored_2.nnx_run()
     nnx.update(net, kj.migrate(old["net"], stored_2.without_keys(net)))
     nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
     stored.assert_a_module_goes_on(net, train, WENT_ON_TO["nnx"])
@@ -90,7 +80,7 @@ def test_an_nnx_optimizer_goes_on():
 def test_a_stored_operator_solves_as_a_fresh_one():
     fresh, packed = stored_2.curvature(), (DATA / "kfac_format_2_fisher.msgpack").read_bytes()
     for operator in (
-        kj.migrate(from_orbax()["fisher"], fresh),
+        kj.migrate(stored.from_orbax(2)["fisher"], fresh),
         serialization.from_bytes(fresh.decomposed(), packed),
         pickle.loads((DATA / "kfac_format_2_fisher.pickle").read_bytes()).merge(fresh),
     ):

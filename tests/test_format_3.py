@@ -1,11 +1,9 @@
 """The stored copies of `kfac_format_3` open whole, and their runs go on with no jump in the loss."""
 
 import functools
-import pickle
 
 import chex
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 
@@ -23,16 +21,7 @@ def starts():
     return {name: run for name, (*_, run) in runs().items()}
 
 
-def from_orbax():
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(DATA.absolute() / "kfac_format_3_orbax")
-
-
-LOADERS = {
-    "flax": lambda: kj.migrate(serialization.msgpack_restore(PACKED), starts()),
-    "orbax": lambda: kj.migrate(from_orbax()["runs"], starts()),
-    "pickle": lambda: kj.migrate(pickle.loads((DATA / "kfac_format_3.pickle").read_bytes()), starts()),
-}
+LOADERS = stored.loaders(3, starts)
 
 
 @pytest.mark.parametrize("name", ["every kind", "long", "in mid-step", "adapters"])
@@ -61,7 +50,7 @@ def test_a_plain_restore_names_migrate():
 
 
 def test_an_nnx_optimizer_goes_on():
-    old, (net, optimizer, train) = from_orbax(), stored_2.nnx_run()
+    old, (net, optimizer, train) = stored.from_orbax(3), stored_2.nnx_run()
     nnx.update(net, kj.migrate(old["net"], stored_2.without_keys(net)))
     nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
     stored.assert_a_module_goes_on(net, train, WENT_ON_TO["nnx"])

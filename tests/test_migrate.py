@@ -31,11 +31,6 @@ def raw(tree):
     return serialization.msgpack_restore(serialization.to_bytes(tree))
 
 
-def from_orbax():
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(DATA.absolute() / "kfac_format_1_orbax")
-
-
 def pickled():
     return pickle.loads((DATA / "kfac_format_1.pickle").read_bytes())
 
@@ -57,7 +52,7 @@ def test_format_1_goes_on_with_no_jump_in_the_loss(load):
 
 @pytest.mark.parametrize("library", ["flax", "orbax", "without its keys"])
 def test_every_kind_of_block_in_a_chain_keeps_its_factors_and_goes_on(library):
-    old = from_orbax()["every kind"] if library == "orbax" else read("kfac_format_1_every_kind")
+    old = stored.from_orbax(1)["every kind"] if library == "orbax" else read("kfac_format_1_every_kind")
     if library == "without its keys":  # as NNX stores it
         del old["state"]["1"]["parameters"], old["state"]["1"]["blocks"]
     run = kj.migrate(old, jax.eval_shape(functools.partial(fresh, EVERY), every_kind()))
@@ -96,7 +91,7 @@ def test_format_1_opens_where_a_name_or_a_default_block_has_changed(keys):
 
 
 def test_an_nnx_optimizer_goes_on():
-    old, (net, optimizer, train_on) = from_orbax()["nnx"], stored.nnx_run()
+    old, (net, optimizer, train_on) = stored.from_orbax(1)["nnx"], stored.nnx_run()
     nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
     nnx.update(optimizer, kj.migrate(old["optimizer"], nnx.state(optimizer)))
     chex.assert_trees_all_equal(
@@ -112,7 +107,7 @@ def test_a_stock_nnx_optimizer_goes_on_as_ours(part):
     def loss_fn(net, batch):
         return cross_entropy(net(batch["ids"][:, 0]), batch["labels"]).mean()
 
-    old, (net, *_) = from_orbax()["nnx"], stored.nnx_run()
+    old, (net, *_) = stored.from_orbax(1)["nnx"], stored.nnx_run()
     optimizer = kj.nnx.Optimizer(net, 0.03, loss_fn, BATCHES[0])
     nnx.update(net, kj.migrate(old["net"], nnx.state(net)))
     source, target = (

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 
-from kfac_jax_port._checkpoints.flat import Flat, Path, below, index_of
+from kfac_jax_port._checkpoints.flat import Flat, Path, below, index_of, without
 from kfac_jax_port._checkpoints.refill import sides
 from kfac_jax_port._optimizer.state import Entry
 from kfac_jax_port._trees import name_of
@@ -22,7 +22,7 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
         gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
         gone += [("stacks", was.stack), ("histories", was.stack)] if is_alone else []
         gone += [path for path in stored if _is_velocity_of(path, name)]
-        stored = {p: x for p, x in stored.items() if not any(p[: len(root)] == root for root in gone)}
+        stored = without(stored, *gone)
         stored["starts", json.dumps(entry._replace(stack=stack))] = None
         has_sweeps = any(leaf is not None for leaf in below(stored, ("sweeps",)).values())
         for path, leaf in like.items():

@@ -19,6 +19,11 @@ def below(flat: Flat, root: Path) -> Flat:
     return {path[len(root) :]: leaf for path, leaf in flat.items() if path[: len(root)] == root}
 
 
+def without(flat: Flat, *roots: Path) -> Flat:
+    """All that is below none of the `roots`."""
+    return {path: leaf for path, leaf in flat.items() if all(path[: len(root)] != root for root in roots)}
+
+
 class Reader:
     """Stored arrays by path. It notes which were read, so that none is lost in silence."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kfac_jax_port._checkpoints import by_stack
-from kfac_jax_port._checkpoints.flat import FORMAT_3, FORMAT_4, Flat, Path, Reader, below
+from kfac_jax_port._checkpoints.flat import FORMAT_3, FORMAT_4, Flat, Path, Reader, below, without
 from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.history import BlockHistory
 
@@ -26,7 +26,7 @@ def from_format_3(stored: Flat) -> Flat:
         int(reader.take(("steps",), "steps")),
         np.zeros_like(reader.take(("history", "typical_norm"), "history")),
     )
-    stored = {path: leaf for path, leaf in stored.items() if path[:1] != FORMAT_3} | {FORMAT_4: np.int32(4)}
+    stored = without(stored, FORMAT_3) | {FORMAT_4: np.int32(4)}
     # A distance of 1 keeps a layer's unit at 1, as it was.
     stored |= {
         ("history", field): zeros + field.endswith("distance") for field in BlockHistory._field_defaults
@@ -65,5 +65,5 @@ def with_empty_tally(stored: Flat, like: Flat, root: Path) -> Flat:
             place + path: np.zeros(x.shape, x.dtype) for path, x in below(like, place).items()
         }
         if fresh and below(stored, place):
-            stored = {path: leaf for path, leaf in stored.items() if path[: len(place)] != place} | fresh
+            stored = without(stored, place) | fresh
     return stored

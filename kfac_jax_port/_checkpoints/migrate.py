@@ -8,7 +8,17 @@ import numpy as np
 
 from kfac_jax_port._checkpoints import by_stack, pickles
 from kfac_jax_port._checkpoints.anew import with_blocks_anew
-from kfac_jax_port._checkpoints.flat import FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, Flat, Path, Reader, below
+from kfac_jax_port._checkpoints.flat import (
+    FORMAT_1,
+    FORMAT_2,
+    FORMAT_3,
+    FORMAT_4,
+    Flat,
+    Path,
+    Reader,
+    below,
+    without,
+)
 from kfac_jax_port._checkpoints.format_1 import from_format_1
 from kfac_jax_port._checkpoints.format_2 import from_format_2
 from kfac_jax_port._checkpoints.format_3 import from_format_3, with_empty_tally
@@ -72,7 +82,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     growth = Growth(layouts)
     for root in [path[:-1] for path in target if path[-1:] == FORMAT_4]:  # each K-FAC state
         _check_format(source, root)
-        own, source = below(source, root), {p: x for p, x in source.items() if p[: len(root)] != root}
+        own, source = below(source, root), without(source, root)
         if below(own, FORMAT_3):
             source = with_empty_tally(source, target, root)
         wanted = below(target, root)

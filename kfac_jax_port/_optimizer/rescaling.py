@@ -25,9 +25,8 @@ def rescaling(stacking: Stacking, rate: jax.Array, context: Context) -> tuple[Le
     updates: Leaves = {}
     found = jnp.zeros((), bool)
     for stack in (stack for stack in stacking.stacks if isinstance(stack, Kronecker)):
-        statistics, start = context.statistics[stack.name], 0
-        for block in stack.blocks:
-            span, start = slice(start, start + block.shape[0]), start + block.shape[0]
+        statistics = context.statistics[stack.name]
+        for block, span in stack.spans():
             if block.name not in plan.kernels_on_features or block.name in plan.reaches:
                 continue
             squares = factors.ratio(factors.diagonal(statistics.input[span]), statistics.rows[span, None])

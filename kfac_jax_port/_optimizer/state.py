@@ -87,12 +87,11 @@ def _keys(stacking: Stacking, normalize: bool) -> tuple[dict[str, int], dict[str
     """`starts` and `places`."""
     starts = {}
     for stack in stacking.stacks:
-        start, takes_average = 0, stack.momentum(normalize) == "before"
-        for block in stack.blocks:
+        takes_average = stack.momentum(normalize) == "before"
+        for block, span in stack.spans():
             what = dict(zip(block.names, map(list, block.shapes), strict=True)), stack.title, block.estimator
-            where = stack.name, start, start + block.shape[0]
-            starts[json.dumps(Entry(*what, block.can_grow, *where, takes_average, stack.offset))] = start
-            start += block.shape[0]
+            where = stack.name, span.start, span.stop
+            starts[json.dumps(Entry(*what, block.can_grow, *where, takes_average, stack.offset))] = span.start
     places: dict[str, Leaves] = {stack.name: {} for stack in stacking.measured}
     features = {(name,): place for name, place in stacking.features.places.items()}
     for (name, *path), place in sorted((stacking.statistics.places | features).items()):

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -126,6 +127,11 @@ class Rule(abc.ABC):
     def grows_with_loss(self, statistics: Any) -> Any:
         """For each statistic, whether it has the loss's scale. The others are sums over inputs."""
         return jax.tree.map_with_path(lambda path, _: path[-1].name == "output", statistics)
+
+    def spans(self) -> list[tuple[Block, slice]]:
+        """Each block, with the place of its groups among the stack's."""
+        stops = itertools.accumulate(block.shape[0] for block in self.blocks)
+        return [(x, slice(stop - x.shape[0], stop)) for x, stop in zip(self.blocks, stops, strict=True)]
 
     def part(self, flat: jax.Array) -> jax.Array:
         """Its own entries of a vector of all groups."""
