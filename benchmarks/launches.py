@@ -79,7 +79,7 @@ def compiled(jitted: Any, *args: Any, keeps_numpy: bool = False) -> Any:
         is_kept = keeps_numpy and isinstance(x, np.ndarray)
         return x if is_kept else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device)
 
-    with mock.patch("kfac_jax_port._offload.io_callback", _unbound_callback):
+    with mock.patch("kfac_jax_port._offload.table.io_callback", _unbound_callback):
         return jitted.lower(*jax.tree.map(placed, args)).compile()
 
 

@@ -9,7 +9,7 @@ from kfac_jax_port._bag import embedding_bag
 from kfac_jax_port._checkpoints.migrate import migrate
 from kfac_jax_port._fisher.fisher import fisher
 from kfac_jax_port._fisher.operator import Fisher
-from kfac_jax_port._offload import offload
+from kfac_jax_port._offload.offload import offload
 from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.describe import Description, describe
 from kfac_jax_port._optimizer.diagnostics import diagnostics

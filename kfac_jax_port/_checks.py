@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+MOST_ROWS = 2**31 - 1  # a table's length is an int32 too, since it stands for no row
+
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
@@ -50,6 +52,14 @@ def check_whole(name: str, value: Any) -> None:
     if not isinstance(value, jax.core.Tracer) and value != int(value):
         raise ValueError(
             f"`{name}` is {value}, but must be a whole number. Round it, say to {round(float(value))}."
+        )
+
+
+def check_table_length(what: str, rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise ValueError(
+            f"{what} has {rows:,} rows. Ids are int32, so the limit is 2**31 - 1 = {MOST_ROWS:,}. Split it "
+            "into several tables, or hash the ids into fewer rows."
         )
 
 

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import chex
@@ -90,6 +92,10 @@ READS = {
     "after writes": lambda t, i: jax.lax.scan(
         lambda t, i: (t[i], t.at[i].add(t[i - 1]))[::-1], t, i.reshape(3, 2)
     ),
+    "after writes, in reverse": lambda t, i: jax.lax.scan(
+        lambda t, i: (t[i], t.at[i].add(t[i - 1]))[::-1], t, i, reverse=True
+    ),
+    "no ids": lambda t, i: t[i[:0]],
 }
 
 
@@ -183,6 +189,71 @@ def test_what_cannot_be_done_in_place_is_refused_before_any_row_changes(fun, mes
     with pytest.raises(ValueError, match=message):
         kj.offload(fun)({"t": table})
     assert not table.any()
+
+
+def _two_maps(tmp_path, modes=("r+", "r+")):
+    np.save(tmp_path / "a.npy", np.zeros((9, 4), "float32"))
+    os.link(tmp_path / "a.npy", tmp_path / "b.npy")
+    return [np.load(tmp_path / f"{name}.npy", mmap_mode=mode) for name, mode in zip("ab", modes, strict=True)]
+
+
+PAIRS = {
+    "one array": (lambda t, _: (t[:, :2],) * 2, True),
+    "a view": (lambda t, _: (t[:, :2], t[:, :2].view()), True),
+    "some rows": (lambda t, _: (t[:5, :2], t[4:, :2]), True),
+    "one buffer": (lambda t, _: (t[:, :2], np.frombuffer(t.data, "float32").reshape(-1, 2)), True),
+    "two maps": (lambda _, path: [x[:, :2] for x in _two_maps(path)], True),
+    "a map to read": (lambda _, path: [np.asarray(x)[:, :2] for x in _two_maps(path, ("r+", "r"))], True),
+    "other rows": (lambda t, _: (t[:4, :2], t[4:, :2]), False),
+    "other columns": (lambda t, _: (t[:, :2], t[:, 2:]), False),
+    "other rows of a file": (lambda _, path: ((x := _two_maps(path))[0][:4, :2], x[1][4:, :2]), False),
+    "private maps": (lambda _, path: [x[:, :2] for x in _two_maps(path, "cc")], False),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_tables_that_share_memory_can_be_read_and_not_updated(name, tmp_path):
+    make, is_shared = PAIRS[name]
+    tables = dict(zip("ab", make(np.zeros((9, 4), "float32"), tmp_path), strict=True))
+    step = kj.offload(lambda p: p | {"a": _added(p["a"])})
+    step(jax.tree.map(np.array, tables))  # the refusal must not depend on the first call
+    assert kj.offload(lambda p: p["a"][1] + p["b"][1])(tables).tolist() == [0, 0]
+    with pytest.raises(ValueError, match=r"'a' shares .* 'b'.*np.array") if is_shared else nullcontext():
+        step(tables)
+    assert tables["a"].sum() == (0 if is_shared else 2) and not tables["b"].any()
+
+
+LAYOUTS = {
+    "Fortran": lambda rows: np.zeros((rows, 2), "float32", order="F"),
+    "columns": lambda rows: np.zeros((rows, 3), "float32")[:, 1:],
+    "reversed": lambda rows: np.zeros((rows, 2), "float32")[::-1],
+    "unaligned": lambda rows: np.zeros(8 * rows + 1, "uint8")[1:].view("float32").reshape(rows, 2),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_no_layout_of_a_table_is_copied(name):
+    table, step = LAYOUTS[name](10**6), kj.offload(lambda t: (t[:3], _added(t)))
+    step(table)
+    tracemalloc.start()
+    rows, _ = step(table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows[:, 0].tolist() == [0, 1, 0] and table.sum() == 4 and peak < table.nbytes / 10
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("first", "change"), [(1 / 3, 1e-12), (2**40, 1), (1 / 3 + 1j / 7, 1e-12j)])
+def test_wide_types_keep_their_digits_on_any_thread(first, change):
+    def step(table, matrix):
+        matrix = jnp.tanh(matrix @ matrix) + jnp.sin(matrix.T @ matrix)  # the callbacks then change threads
+        ids = jnp.int32(matrix[0, :1] < 9)
+        return table.at[ids].set(table[ids] + change).at[ids].add(change)
+
+    table, step = np.full((3, 2), first), kj.offload(step)
+    for _ in range(5):
+        step(table, jnp.ones((300, 300)))
+    assert table[1].tolist() == [sum([change] * 10, np.array(first)).item()] * 2
 
 
 def test_other_misuse_names_the_remedy():

@@ -54,11 +54,19 @@ class Filled:
         return jax.lax.broadcast(self.value, self.shape)
 
 
-def run(fn: Callable[..., Any], tables: Sequence[Table], avals: Sequence[Any]) -> Any:
-    """`fn(*tables)`, where a table among the results is itself, and a new array like one may be `Filled`."""
+def run(
+    fn: Callable[..., Any],
+    tables: Sequence[Table],
+    avals: Sequence[Any],
+    should_stop: Callable[[], jax.Array],
+) -> Any:
+    """`fn(*tables)`, where a table among the results is itself, and a new array like one may be `Filled`.
+
+    Each turn of a loop that carries a table asks `should_stop`. Once that is true, the results mean nothing.
+    """
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    state = _Run({table: Version(table) for table in tables})
+    state = _Run({table: Version(table) for table in tables}, should_stop)
     results = with_default_promotion(state.body)(
         core.ClosedJaxpr(jaxpr, closed.consts), list(state.newest.values())
     )
@@ -89,6 +97,7 @@ def _like(values: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 @dataclasses.dataclass
 class _Run:
     newest: dict[Table, Version]
+    should_stop: Callable[[], jax.Array]
 
     def body(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         """A whole function, a branch or a turn of a loop."""
@@ -183,7 +192,7 @@ class _Run:
 
     def _apart(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         """A branch, or a turn of a loop, which may not run."""
-        return _Run(dict(self.newest)).body(closed, args)
+        return _Run(dict(self.newest), self.should_stop).body(closed, args)
 
     def _cond(self, eqn: Any, operands: list[Any]) -> list[Any]:
         found = []
@@ -206,11 +215,19 @@ class _Run:
                 _refuse(value, "a loop both updates it and reads its old value")
         return _arrays(results[: len(first)]), _arrays(results[len(first) :])
 
+    def _loop(self, condition: Callable[[Any], Any], turn: Callable[[Any], Any], start: Any) -> Any:
+        """`while_loop`, which also ends after a turn if `should_stop` says so."""
+        return jax.lax.while_loop(
+            lambda state: condition(state[0]) & ~state[1],
+            lambda state: (turn(state[0]), self.should_stop()),
+            (start, False),
+        )[0]
+
     def _while(self, eqn: Any, operands: list[Any]) -> list[Any]:
         params = eqn.params
         start, stop = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         first = operands[stop:]
-        arrays = jax.lax.while_loop(
+        arrays = (self._loop if _has_table(first) else jax.lax.while_loop)(
             lambda carry: self._apart(params["cond_jaxpr"], [*operands[:start], *_like(first, carry)])[0],
             lambda carry: self._turn(params["body_jaxpr"], operands[start:stop], first, carry)[0],
             _arrays(first),
@@ -227,9 +244,30 @@ class _Run:
         for value in (x for x in sliced if isinstance(x, Version)):
             _refuse(value, "a `scan` goes through all of it")
         turn = functools.partial(self._turn, eqn.params["jaxpr"], fixed, first)
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        arrays, stacked = jax.lax.scan(turn, _arrays(first), _arrays(sliced), **options)
+        if _has_table(first) and eqn.params["length"]:
+            arrays, stacked = self._scan_as_loop(eqn, turn, _arrays(first), _arrays(sliced))
+        else:
+            options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+            arrays, stacked = jax.lax.scan(turn, _arrays(first), _arrays(sliced), **options)
         return [*self._renewed(_like(first, arrays)), *stacked]
+
+    def _scan_as_loop(self, eqn: Any, turn: Callable[..., Any], first: list[Any], sliced: list[Any]) -> Any:
+        """The last carry and the stacked results of a `scan`, from a loop that can end early."""
+        length = eqn.params["length"]
+
+        def counted_turn(state: Any) -> Any:
+            count, carry, stacked = state
+            index = length - 1 - count if eqn.params["reverse"] else count
+            carry, results = turn(carry, [jax.lax.dynamic_index_in_dim(x, index, 0, False) for x in sliced])
+            pairs = zip(stacked, results, strict=True)
+            return count + 1, carry, [jax.lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in pairs]
+
+        stacked = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars[len(carried_by(eqn)) :]]
+        return self._loop(lambda state: state[0] < length, counted_turn, (0, first, stacked))[1:]
+
+
+def _has_table(values: Sequence[Any]) -> bool:
+    return any(isinstance(x, Version) for x in values)
 
 
 def _check_alike(expected: Sequence[Any], found: Sequence[Any], what: str) -> None:

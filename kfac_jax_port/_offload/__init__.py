@@ -1,0 +1,1 @@
+"""Training tables that stay on the host, in NumPy arrays or in files."""
