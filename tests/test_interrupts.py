@@ -1,11 +1,11 @@
 """An offloaded call that is interrupted, or that fails, changes nothing."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
 import sys
-import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def send(number=signal.SIGINT):
 
 
 @pytest.mark.parametrize("steps_a_call", [1, 8])
-def test_ctrl_c_at_random_moments_leaves_the_unbroken_run(steps_a_call):
+def test_ctrl_c_at_random_moments_leaves_the_unbroken_run(steps_a_call, monkeypatch):
     batches = recommender_batches(STEPS, rows=ROWS)
     kfac = kj.kfac(0.03, recommender_loss, batches[0], weight_decay=0.1)
     tx = kfac if steps_a_call == 1 else kj.lazy(optax.adam(0.1))  # which compiles sooner
@@ -73,11 +73,14 @@ def test_ctrl_c_at_random_moments_leaves_the_unbroken_run(steps_a_call):
         batches = [jax.tree.map(lambda *x: np.stack(x), *group) for group in groups]
     fun = scanned if steps_a_call > 1 else lambda *args: step(*args)[:2]
     call = kj.offload(fun, (0, 1), donate_argnums=(0, 1))
-    expected = start()
-    for batch in batches:
-        began = time.perf_counter()
-        expected = call(*expected, batch)
-        duration = (time.perf_counter() - began) * len(batches)
+    accesses, moment, read = itertools.count(), None, journal.Journal.read
+
+    def read_and_interrupt(self, ids):  # a write reads first, so this may fall between any two of them
+        if next(accesses) == moment:
+            send()
+        return read(self, ids)
+
+    monkeypatch.setattr(journal.Journal, "read", read_and_interrupt)
 
     def run_to_the_end():
         nonlocal params, state, done
@@ -85,18 +88,48 @@ def test_ctrl_c_at_random_moments_leaves_the_unbroken_run(steps_a_call):
             params, state = call(params, state, batch)
             done += 1
 
-    progress = []
-    for moment in np.random.default_rng(0).uniform(0, duration, 15):
-        (params, state), done, timer = start(), 0, threading.Timer(moment, send)
+    (params, state), done = start(), 0
+    run_to_the_end()
+    expected, progress = (params, state), set()
+    for moment in np.random.default_rng(0).integers(0, next(accesses), 15):  # noqa: B007
+        (params, state), done, accesses = start(), 0, itertools.count()
         with pytest.raises(KeyboardInterrupt):
-            timer.start()
             run_to_the_end()
-            timer.join()
-            time.sleep(10)
-        progress.append(done)
+        progress.add(done)
         run_to_the_end()
         chex.assert_trees_all_equal((params, state), expected)
-    assert min(progress) < len(batches)
+    assert len(progress) > 2
+
+
+def test_ctrl_c_at_every_point_of_a_call_changes_nothing():
+    def step(table, total, count):
+        count[...] += 1
+        return table.at[0].add(1.0).at[1].set(total), total + 1
+
+    def profile(frame, event, _):
+        """Python looks for signals as a function starts or a built-in returns, not as a generator ends."""
+        is_ours = frame.f_globals["__name__"].startswith(("kfac_jax_port", "contextlib", "signal"))
+        looks = event == "c_return" or (event == "call" and frame.f_code.co_name != "<genexpr>")
+        if is_ours and looks and next(points) == moment:
+            signal.raise_signal(signal.SIGINT)
+
+    step, table, count = kj.offload(step), np.zeros((3, 1), "float32"), jax.new_ref(jnp.zeros(()))
+    table, total = step(table, jnp.ones((), "float32"), count)
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    for moment in itertools.count():
+        points = itertools.count()
+        try:
+            sys.setprofile(profile)
+            table, total = step(table, total, count)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert (table.tolist(), total, count[...]) == ([[1], [1], [0]], 2, 1), moment
+        assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    assert 50 < next(points) <= moment  # so no interrupt was swallowed
+    assert (table.tolist(), total, count[...]) == ([[2], [2], [0]], 3, 2)
 
 
 def counting_loop(kind, on_turn, turns):
@@ -214,8 +247,11 @@ def test_a_journal_undoes_any_writes(writes):
     np.testing.assert_array_equal(table, start)
 
 
-def test_the_old_rows_of_a_long_call_on_a_file_take_no_memory(tmp_path):
+@pytest.mark.parametrize("of_state", [False, True])
+def test_the_old_rows_of_a_long_call_on_a_file_take_no_memory(of_state, tmp_path):
     table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", "float32", (2**15, 256))
+    if of_state:  # whose file has no name
+        table = kj.offload(kj.lazy(optax.trace(0.9)).init)(table).trace
     log, rng, rows = journal.Journal(table), np.random.default_rng(0), np.ones((1024, 256), "float32")
     tracemalloc.start()
     for _ in range(100):

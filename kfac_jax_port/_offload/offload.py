@@ -69,8 +69,8 @@ def offload(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, **jit_opt
     options = {name: value for name, value in jit_options.items() if not name.startswith("donate_arg")}
     jitted = jax.jit(functools.wraps(fun, updated=())(functools.partial(_traced, fun, host)), **options)
 
-    # Python looks for interrupts after it has called an object, but not after a plain function. So none can
-    # fall between this `return` and the caller's assignment of the results.
+    # Python looks for interrupts after it has called an object, but not after it has called a plain function
+    # by name (before 3.12, without `*`). So none falls between this `return` and the caller's assignment.
     @functools.wraps(fun, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if not placement.is_eager():
@@ -78,18 +78,14 @@ def offload(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, **jit_opt
                 "`offload` takes the place of `jax.jit`, and cannot run inside it. Put it outermost."
             )
         args, arrays = _without_arrays(host, args, positions)
-        journals, refs = [Journal(array) for array in arrays], _ref_journals((args, kwargs))
-        if refs:
-            args, kwargs = jax.tree.map(lambda x: refs[id(x)].draft if id(x) in refs else x, (args, kwargs))
+        journals: list[Journal | RefJournal] = [Journal(array) for array in arrays]
         try:
             with lock:
-                results = _run(host, journals, functools.partial(jitted, *args, **kwargs))
-            for ref in refs.values():
-                ref.commit()
+                results = _run(host, journals, jitted, (args, kwargs))
             return jax.tree.map(functools.partial(_on_host, arrays), results, is_leaf=_is_ours)
         except BaseException:
             with Interrupts().held():  # for what failed after the program had run
-                _undo([*journals, *refs.values()])
+                _undo(journals)
             raise
 
     def lower(*args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -99,15 +95,26 @@ def offload(fun: Callable[..., Any], argnums: int | Sequence[int] = 0, **jit_opt
     return cast(Offloaded, call)
 
 
-def _run(host: Host, journals: list[Journal], program: Callable[[], PyTree]) -> PyTree:
-    """Runs the program to its end. If that fails or is interrupted, its writes are undone."""
+def _run(
+    host: Host, journals: list[Journal | RefJournal], jitted: Callable[..., PyTree], arguments: PyTree
+) -> PyTree:
+    """Runs the program to its end. If that fails or is interrupted, its writes are undone.
+
+    `journals` holds those of the tables, and gains one for each `jax.Ref` among the arguments.
+    """
     host.interrupts = Interrupts()
-    with host.interrupts.held():
+    with host.interrupts.held():  # also while a reference is read or written, or JAX may leave it deleted
         try:
-            host.journals = journals
-            results = jax.block_until_ready(program())
+            host.journals = [journal for journal in journals if isinstance(journal, Journal)]
+            refs = {id(x): RefJournal(x) for x in jax.tree.leaves(arguments) if isinstance(x, jax.Ref)}
+            journals += refs.values()
+            if refs:
+                arguments = jax.tree.map(lambda x: refs[id(x)].draft if id(x) in refs else x, arguments)
+            results = jax.block_until_ready(jitted(*arguments[0], **arguments[1]))
             jax.effects_barrier()
             host.interrupts.check()
+            for ref in refs.values():
+                ref.commit()
         except BaseException:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 jax.effects_barrier()  # a device may still be writing
@@ -117,10 +124,6 @@ def _run(host: Host, journals: list[Journal], program: Callable[[], PyTree]) -> 
         finally:
             host.journals = []
     return results
-
-
-def _ref_journals(arguments: PyTree) -> dict[int, RefJournal]:
-    return {id(leaf): RefJournal(leaf) for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Ref)}
 
 
 def _undo(journals: Sequence[Journal | RefJournal]) -> None:

@@ -19,7 +19,7 @@ def overlaps(arrays: Sequence[np.ndarray]) -> dict[int, int]:
     """For the place of each array that a write to another would change, or the reverse, that one's place."""
     if len({id(array) for array in arrays if array.flags.owndata}) == len(arrays):
         return {}
-    maps, found = [_map_of(array) for array in arrays], {}
+    maps, found = [_map_of(array) for array in arrays], dict[int, int]()
     spaces: dict[Hashable, list[_Span]] = {None: []}  # the memory, and each file
     for place, (array, source) in enumerate(zip(arrays, maps, strict=True)):
         start, stop = np.lib.array_utils.byte_bounds(array)

@@ -220,7 +220,7 @@ class _Run:
         return jax.lax.while_loop(
             lambda state: condition(state[0]) & ~state[1],
             lambda state: (turn(state[0]), self.should_stop()),
-            (start, False),
+            (start, jnp.asarray(False)),
         )[0]
 
     def _while(self, eqn: Any, operands: list[Any]) -> list[Any]:
