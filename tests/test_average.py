@@ -19,12 +19,19 @@ from jax import NamedSharding, P
 
 import kfac_jax_port as kj
 from benchmarks import hlo
+from kfac_jax_port._rows import row_average
 from tests.support import make_step, normal, recommender, recommender_batches, recommender_loss
 from tests.test_devices import MODES, make_mesh
 
 ROWS = 200  # more than a batch's ids and the sweep's together
 BATCHES = recommender_batches(12, rows=ROWS)
 AVERAGE = kj.track_average()
+
+
+@pytest.fixture(autouse=True)
+def _no_table_is_small(monkeypatch):
+    """A small one is visited whole, which would hide any fault in the idle rows."""
+    monkeypatch.setattr(row_average, "_SMALL", 0)
 
 
 def oracle(iterates, power=8.0):
@@ -81,13 +88,13 @@ INJECTED = optax.inject_hyperparams(kj.track_average)(power=0.0)
 
 @given(
     power=st.sampled_from([0.0, 0.5, 8.0, 100.0, 1e6]),
-    steps=st.lists(st.none() | st.tuples(*[st.integers(-2, 7)] * 3), min_size=5, max_size=40),
+    steps=st.lists(st.none() | st.tuples(*[st.integers(-2, 21)] * 3), min_size=5, max_size=40),
 )
 def test_any_mix_of_dense_and_row_sparse_updates_gives_the_average(power, steps):
     def update(seed, ids):
-        return normal(seed, 6, 2) if ids is None else kj.RowSparse(np.array(ids), normal(seed, 3, 2), 6)
+        return normal(seed, 20, 2) if ids is None else kj.RowSparse(np.array(ids), normal(seed, 3, 2), 20)
 
-    table = normal(99, 6, 2)
+    table = normal(99, 20, 2)
     state = INJECTED.init(table)._replace(hyperparams={"power": jnp.float32(power)})
     state, iterates = follow(INJECTED, table, [update(*step) for step in enumerate(steps)], state)
     assert_average(state, iterates, power, atol=5e-6)
@@ -119,11 +126,11 @@ def test_a_million_steps_in_float32(power):
 
 def test_a_power_may_follow_a_schedule():
     tx = optax.inject_hyperparams(kj.track_average)(power=lambda count: 2.0 * count)
-    assert_average(*follow(tx, jnp.zeros((5, 2)), some_rows(9, 5)), lambda t: 2.0 * (t - 1))
+    assert_average(*follow(tx, jnp.zeros((15, 2)), some_rows(9, 15)), lambda t: 2.0 * (t - 1))
 
 
 def test_float64_keeps_its_digits(x64):
-    assert_average(*follow(kj.track_average(0.3), normal(0, 5, 2), some_rows(30, 5)), 0.3, atol=1e-14)
+    assert_average(*follow(kj.track_average(0.3), normal(0, 15, 2), some_rows(30, 15)), 0.3, atol=1e-14)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -142,13 +149,15 @@ def test_leaves_of_every_kind_under_strict_promotion():
     params = {"w": jnp.ones((2, 2), "bfloat16"), "z": jnp.ones(2, "complex64"), "scalar": 1.0, "frozen": 1.0}
     others = {"count": jnp.arange(2), "none": None, "name": "text", "empty": jnp.zeros((0, 2))}
     step = {"w": jnp.ones((2, 2)), "z": jnp.full(2, 1j), "scalar": jnp.ones(()), "frozen": None}
-    after = {"w": params["w"] + 2, "z": params["z"] + 2j, "scalar": 3.0, "frozen": 1.0}
+    between, after = (
+        {"w": params["w"] + t, "z": params["z"] + t * 1j, "scalar": 1.0 + t, "frozen": 1.0} for t in (1, 2)
+    )
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         tx = kj.track_average(0)
         state = tx.init(params | others)
         at_first = kj.averaged(state, params | others)
-        for _ in range(2):
-            updates, state = tx.update(given := step | dict.fromkeys(others), state, params | others)
+        for now in (params, between):
+            updates, state = tx.update(given := step | dict.fromkeys(others), state, now | others)
         found = kj.averaged(state, after | others)
     assert all(updates[name] is given[name] for name in given)
     assert all(found[name] is at_first[name] is others[name] for name in others)
@@ -163,8 +172,10 @@ def test_leaves_of_every_kind_under_strict_promotion():
         lambda: kj.lazy(optax.chain(optax.clip(1.0), kfac(weight_decay=1.0), AVERAGE)),
         lambda: optax.chain(kj.lazy(optax.adam(0.1)), AVERAGE),
         lambda: kj.lazy(optax.chain(optax.adam(0.1), AVERAGE)),
+        lambda: optax.chain(kj.lazy(optax.clip(1.0)), AVERAGE, kfac(weight_decay=1.0)),
+        lambda: kj.lazy(optax.chain(AVERAGE, optax.adam(0.1))),
     ],
-    ids=["after kfac", "in lazy with kfac", "after lazy", "in lazy"],
+    ids=["after kfac", "in lazy with kfac", "after lazy", "in lazy", "before kfac", "first in lazy"],
 )
 @pytest.mark.usefixtures("on_cpu")
 def test_row_sparse_training_gives_the_average_and_copies_no_table(make):
@@ -267,7 +278,7 @@ def test_the_state_stays_sharded_like_its_table(mode, spec):
         text = applied.lower(AVERAGE, table, state, updates[0]).compile().as_text()
     for own in (start, state):
         shards = [x.addressable_shards[0].data.shape for x in jax.tree.leaves(own) if x.size >= 4000]
-        assert shards == ([(1000, 4), (1000,)] if spec == P("x") else [(4000, 1), (4000,)])
+        assert shards == ([(1000, 4), (1000, 2)] if spec == P("x") else [(4000, 1), (4000, 2)])
     assert hlo.collective_bytes(text) < 1000
 
 

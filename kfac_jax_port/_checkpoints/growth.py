@@ -71,7 +71,7 @@ class Growth:
             for axis in changed or range(len(after) if key else min(len(after), 1)):
                 if may_store(old, before[axis]) and after[axis] == new.padded_rows:
                     self._unused.pop(key, None)
-                    if not key and "lag_units" not in path:  # an average's, beside sums like the table
+                    if not key and "average_marks" not in path:  # which lie beside an array like the table
                         self._check_one_table(name_of(path), after)
                     self._gains.add(after[axis] - before[axis])
                     return Move(before, after, axis, places(old, old.num_rows), places(new, old.num_rows))

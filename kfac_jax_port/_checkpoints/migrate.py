@@ -8,6 +8,7 @@ import numpy as np
 
 from kfac_jax_port._checkpoints import by_stack, pickles
 from kfac_jax_port._checkpoints.anew import with_blocks_anew
+from kfac_jax_port._checkpoints.average_format_1 import with_averages_in_format_2
 from kfac_jax_port._checkpoints.flat import (
     FORMAT_1,
     FORMAT_2,
@@ -75,7 +76,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         1
     """
     source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
-    source = with_newer_arrays(source, target)
+    source = with_averages_in_format_2(with_newer_arrays(source, target), target)
     if layouts is not None:
         _check_between_steps(source)
     values: Flat = {}

@@ -17,6 +17,8 @@ _RETIRED = {
     "skipped_steps refused_inversions unscheduled_refreshes step_sizes history statistics inverses stacks "
     "velocity sweeps",
     "_optimizer.decay.Sweep": "applied cursor this_lap last_lap",
+    "_rows.average.AverageState": "clock lag_sums lag_units lag_streaks",
+    "_rows.lag.Clock": "steps unit total",
     "_rules.damping.Damped": "input output input_mean output_mean shift",
     "_rules.elementwise.ElementwiseState": "statistics inverses",
     "_rules.history.History": "refreshes age noise typical_norm refresh_norm",

@@ -1,5 +1,6 @@
 """An average of the parameters as an optax transformation, and finding it in a state."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,9 @@ import optax
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
-from kfac_jax_port._rows.access import take_rows
-from kfac_jax_port._rows.lag import Clock, Lag
-from kfac_jax_port._rows.row_sparse import as_added, is_row_sparse, with_rows
+from kfac_jax_port._rows.row_average import RowAverage, ids_to_visit, read_before
+from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, unchecked, with_rows
+from kfac_jax_port._rows.weightings import Clock, Polynomial
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -29,13 +30,26 @@ _MOST_POWER = 10**6  # which keeps the exponent of the total weight far inside a
 _PART = 2**22  # entries of a table on the host that are averaged at a time
 
 
-class AverageState(NamedTuple):
-    """The fields of each parameter's `Lag` lie apart, so that `migrate` finds the paths."""
+class SparseRun(NamedTuple):
+    """A parameter's latest run of row-sparse updates. A dense one writes nothing here, to save a kernel."""
 
-    clock: Clock
-    lag_sums: PyTree  # like the parameters, with their boxes
-    lag_units: Leaves
-    lag_streaks: Leaves
+    whole_mark: jax.Array  # of the dense update before the run
+    end: jax.Array  # the step of its last update
+    cursor: jax.Array  # of `ids_to_visit`
+
+
+class TrackAverageState(NamedTuple):
+    """The fields of each parameter's `RowAverage` lie apart, so that `migrate` finds the paths."""
+
+    # Flax and Orbax list the fields when they refuse a checkpoint, so the clock's name gives the remedy.
+    average_format_2__open_others_with_kj_migrate: Clock
+    averages: PyTree  # like the parameters, with their boxes
+    average_marks: Leaves
+    sparse_runs: dict[str, SparseRun]
+
+    @property
+    def clock(self) -> Clock:
+        return self.average_format_2__open_others_with_kj_migrate
 
     @property
     def indexes_rows_itself(self) -> bool:
@@ -46,8 +60,8 @@ class AverageState(NamedTuple):
         """`lazy` asks whether it moves a table's idle rows."""
         return False
 
-    def lags(self) -> dict[str, Lag]:
-        return {n: Lag(x, self.lag_units[n], self.lag_streaks[n]) for n, x in named(self.lag_sums).items()}
+    def by_parameter(self) -> dict[str, RowAverage]:
+        return {name: RowAverage(x, self.average_marks[name]) for name, x in named(self.averages).items()}
 
 
 def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
@@ -57,12 +71,15 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
 
         x + (power + 1) / (t + power) · (w − x)
 
-    Chain it last, after any optimizer: it takes the updates that it sees for those that are applied, and
-    a later stage or an edit of the parameters makes it wrong, with no error. `update` needs `params`. The
-    state holds how far the average lies from the parameters, so store both from the same step.
+    The `w` are the `params` that the next `update` is given, and last those given to `averaged`. So the
+    average includes whatever else changes them, such as later stages, clipping or rounding, and the stage
+    may stand anywhere in a chain. Inside `accumulate` it counts steps, and outside it microbatches.
 
-    The state holds one more copy of the parameters, in float32 at least, and an integer for each row.
-    A `RowSparse` update touches only its own rows of those, yet the average is exact for idle rows too.
+    The state holds one more copy of the parameters, in float32 at least, and two numbers for each row.
+    A `RowSparse` update costs its own rows and as many idle ones, which take turns, and the average is exact
+    for idle rows too. Only a pass over a table could tell on which step you edited its idle rows. Such an
+    edit counts from the row's last visit, at most one lap of those turns before. So does the step of an
+    `accumulate` that stands later in the chain, from the row's microbatch.
 
     Args:
         power: Iterate `t` weighs about `t ** power`, so the average lies `1 / (power + 2)` of the run
@@ -80,42 +97,58 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
     check_range("power", power, 0, _MOST_POWER)
 
     @with_default_promotion
-    def init(params: PyTree) -> AverageState:
+    def init(params: PyTree) -> TrackAverageState:
         if is_placeholder(params):
-            return AverageState._make([0, params, 0, 0])
+            return TrackAverageState._make([0, params, 0, 0])
         own = {name: leaf for name, leaf in named(params).items() if _has_average(leaf)}
-        sums = {n: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for n, x in own.items()}
-        units = {n: placement.row_zeros(x, np.shape(x)[:1], jnp.int32, x.ndim > 0) for n, x in sums.items()}
-        dtype = working_dtype(*(jnp.finfo(x.dtype).dtype for x in sums.values()))
-        clock = Clock(_zeros((), np.int32), _zeros((), np.int32), _zeros((2,), dtype))
-        state = AverageState(clock, only(params, sums), units, {n: _zeros((2,), np.int32) for n in own})
-        return placement.replicate_unplaced(state, own)
+        values = {n: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for n, x in own.items()}
+        dtype = working_dtype(*(jnp.finfo(x.dtype).dtype for x in values.values()))
+        marks = {n: placement.row_zeros(x, (*x.shape[:1], 2), dtype, x.ndim > 0) for n, x in values.items()}
+        count, mark = np.zeros((), np.int32), np.zeros(2, dtype)
+        small = (
+            Clock._make([count, count, mark, mark]),
+            dict.fromkeys(own, SparseRun._make([mark, count, count])),
+        )
+        clock, runs = jax.tree.map(placement.on_device, small)
+        return placement.replicate_unplaced(TrackAverageState(clock, only(params, values), marks, runs), own)
 
     @with_default_promotion
     def update(
         updates: PyTree,
-        state: AverageState,
+        state: TrackAverageState,
         params: PyTree = None,
         *,
         all_params: PyTree = None,
         touched_ids: PyTree = None,
-        row_check: Any = None,
+        row_check: object = None,
         **_: Any,
-    ) -> tuple[PyTree, AverageState]:
+    ) -> tuple[PyTree, TrackAverageState]:
+        if not isinstance(state, TrackAverageState):
+            raise TypeError(
+                f"The state is a {type(state).__name__}, not one from this `track_average`'s `init`. Open an "
+                "older or a raw checkpoint with `kfac_jax_port.migrate(stored, tx.init(params))`."
+            )
         if row_check is not None:  # `lazy` is reading the stages around this one
             return updates, state
         if params is None:
             raise ValueError("`track_average` needs `params`. Call `update(grads, state, params)`.")
-        lags, leaves, gathered = state.lags(), named(params), named(touched_ids)
-        given = named(updates, lambda node: node is None or is_row_sparse(node))
-        tables = {name: table for name, table in named(all_params).items() if name in gathered}
-        moving = {name: lag for name, lag in lags.items() if given.get(name, 0) is not None}
-        _check_shapes(moving, given | tables, "the updates")
+        averages, runs, clock = state.by_parameter(), dict(state.sparse_runs), state.clock
+        given, gathered = named(updates, is_row_sparse), named(touched_ids)
+        # Inside `lazy`, a table's update and parameter are just the rows of `touched_ids`.
+        leaves = named(params) | {name: x for name, x in named(all_params).items() if name in gathered}
+        _check_shapes(averages, leaves, "`params`")
         passed: Leaves = {}
-        for name, lag in lags.items():
-            lags[name], passed[name] = _after(lag, state.clock, given[name], leaves[name], gathered.get(name))
-        sums, units, streaks = ({name: lag[field] for name, lag in lags.items()} for field in range(3))
-        state = AverageState(_advanced(state.clock, power), replace(state.lag_sums, sums), units, streaks)
+        for name, average in averages.items():
+            own, param = given.get(name), leaves[name]
+            own = unchecked(gathered[name], own, len(param)) if name in gathered else own
+            if is_row_sparse(own) and len(own.rows) < own.num_rows:
+                _check_shapes({name: average}, {name: own}, "the updates")
+                averages[name], runs[name], rows = _after_rows(average, runs[name], clock, param, own)
+                passed[name] = rows if name in gathered else with_rows(own, rows)
+            else:
+                averages[name] = average._replace(values=_all_folded(average, runs[name], clock, param))
+        values, marks = ({name: own[field] for name, own in averages.items()} for field in range(2))
+        state = TrackAverageState(_advanced(clock, power), replace(state.averages, values), marks, runs)
         return replace(updates, passed, is_row_sparse), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
@@ -143,18 +176,19 @@ def averaged(state: Any, params: PyTree) -> PyTree:
     if not found:
         raise TypeError(
             f"This {type(state).__name__} holds no average. Build the optimizer as `optax.chain(tx, "
-            "track_average())`, and call `averaged(state, params)`. A raw checkpoint needs `migrate` first."
+            "track_average())`, and call `averaged(state, params)`. An older or a raw checkpoint needs "
+            "`migrate` first."
         )
     leaves, averages = named(params), dict[str, Any]()
     for own in jax.tree.map(lambda box: jax.tree.leaves(box)[0], found, is_leaf=is_box):
-        lags = own.lags()
-        if twice := sorted(lags.keys() & averages.keys()):
+        stored = own.by_parameter()
+        if twice := sorted(stored.keys() & averages.keys()):
             raise ValueError(
                 f"This {type(state).__name__} holds several averages of {twice[0]!r}. Pass the part of it "
                 "that holds the one you want, such as `state[-1]` of a chain."
             )
-        _check_shapes(lags, leaves, "`params`")
-        averages |= {name: _in_parts(lag, own.clock, leaves[name]) for name, lag in lags.items()}
+        _check_shapes(stored, leaves, "`params`")
+        averages |= {n: _in_parts(x, own.sparse_runs[n], own.clock, leaves[n]) for n, x in stored.items()}
     # An NNX model shows a shared variable at each of its paths, and the optimizer's state at one.
     boxes = {name: id(node) for name, node in named(params, is_box).items() if is_box(node)}
     shared = {box: averages[name] for name, box in boxes.items() if name in averages}
@@ -162,77 +196,58 @@ def averaged(state: Any, params: PyTree) -> PyTree:
 
 
 def _is_state(node: Any) -> bool:
-    return isinstance(node, AverageState)
+    return isinstance(node, TrackAverageState)
 
 
 def _has_average(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact) and 0 not in np.shape(leaf)
 
 
-def _zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return placement.on_device(np.zeros(shape, dtype))
-
-
-def _check_shapes(lags: dict[str, Lag], leaves: Leaves, what: str) -> None:
-    expected = {name: lag.sums.shape for name, lag in lags.items()}
-    found = shapes_of({name: leaves[name] for name in lags if name in leaves})
+def _check_shapes(averages: dict[str, RowAverage], leaves: Leaves, what: str) -> None:
+    expected = {name: average.values.shape for name, average in averages.items()}
+    found = shapes_of({name: leaves[name] for name in averages if name in leaves})
     remedy = "If a table has gained rows, use `migrate` first."
     check_same_shapes(expected, found, what, "the parameters that `track_average` follows", remedy)
 
 
-# Outside `jit`, each of their small operations would be a call of its own.
+def _weighting(run: SparseRun, clock: Clock) -> Polynomial:
+    return Polynomial(clock, jnp.where(run.end == clock.steps, run.whole_mark, clock.last_mark))
+
+
+# These are jitted, as outside `jit` each of their small operations would be a call of its own.
 _advanced = jax.jit(Clock.advanced, inline=True)
-_after_dense = jax.jit(Lag.after_dense, inline=True)
-_after_rows = jax.jit(Lag.after_rows, inline=True, static_argnames="distinct")
-
-
-def _after(lag: Lag, clock: Clock, update: Any, param: Any, ids: jax.Array | None) -> tuple[Lag, Any]:
-    """The next lag, and the update to pass on. With `ids`, from `lazy`, both arrays are just those rows."""
-    if update is None:
-        return _after_dense(lag, clock, 0.0), None
-    dtype, change, distinct = jax.typeof(param).dtype, update, True
-    if is_row_sparse(update):
-        ids, change, distinct = as_added(update, dtype)
-    if ids is None:
-        change = _rounded_change(param, change) if dtype.itemsize < 4 else change
-        return _after_dense(lag, clock, change), update
-    if dtype.itemsize < 4:
-        rows, update = _read_first(take_rows(param, ids) if is_row_sparse(update) else param, update)
-        change = _rounded_change(rows, change.astype(dtype))
-    return _after_rows(lag, clock, ids, change, distinct), update
-
-
-def _read_first(rows: jax.Array, update: Any) -> tuple[jax.Array, Any]:
-    """Puts the read of a table's `rows` before the write of its `update`, or the compiler would copy it."""
-    rows = jax.lax.optimization_barrier(rows)
-    own = update.rows if is_row_sparse(update) else update
-    own = jnp.where(jnp.isnan(rows), jnp.nan, own)  # which changes no parameter
-    return rows, with_rows(update, own) if is_row_sparse(update) else own
 
 
 @jax.jit(inline=True)
-def _rounded_change(param: jax.Array, update: jax.Array) -> jax.Array:
-    """What adding `update` does to a parameter of few digits, which may be nothing."""
-    before = param.astype(jnp.float32)
-    after = (before + update).astype(param.dtype).astype(jnp.float32)
-    # A compiler may drop a pair of casts, but not this.
-    return jax.lax.reduce_precision(after, 8, jnp.finfo(param.dtype).nmant) - before
+def _all_folded(average: RowAverage, run: SparseRun, clock: Clock, param: jax.Array) -> jax.Array:
+    return average.after_visiting_all(_weighting(run, clock), param).values
 
 
-def _in_parts(lag: Lag, clock: Clock, param: Any) -> Any:
+@jax.jit(inline=True)
+def _after_rows(
+    average: RowAverage, run: SparseRun, clock: Clock, table: jax.Array, update: RowSparse
+) -> tuple[RowAverage, SparseRun, jax.Array]:
+    """Returns a table's next state, and the rows of the update to pass on."""
+    weighting, (ids, cursor) = _weighting(run, clock), ids_to_visit(update, run.cursor)
+    rows, update = read_before(update, table, ids)
+    run = SparseRun(weighting.whole_mark, optax.safe_increment(clock.steps), cursor)
+    return average.after_visiting(weighting, ids, rows), run, update.rows
+
+
+def _in_parts(average: RowAverage, run: SparseRun, clock: Clock, param: Any) -> Any:
     """A table on the host may not fit on the device."""
-    on_host = isinstance(param, np.ndarray) and isinstance(lag.sums, np.ndarray) and param.ndim > 0
+    on_host = isinstance(param, np.ndarray) and isinstance(average.values, np.ndarray) and param.ndim > 0
     if not on_host or clock.steps.ndim or not placement.is_eager():
-        return _average(lag, clock, param)
-    average, rows = placement.beside(param, param.shape, param.dtype), -(-_PART // param[0].size)
+        return _average(average, run, clock, param)
+    result, rows = placement.beside(param, param.shape, param.dtype), -(-_PART // param[0].size)
     for part in (slice(start, start + rows) for start in range(0, len(param), rows)):
-        average[part] = _average(Lag(lag.sums[part], lag.units[part], lag.streak), clock, param[part])
-    return average
+        result[part] = _average(RowAverage(*(x[part] for x in average)), run, clock, param[part])
+    return result
 
 
 @jax.jit(inline=True)
-def _average(lag: Lag, clock: Clock, param: jax.Array) -> jax.Array:
-    value = Lag.value
+def _average(average: RowAverage, run: SparseRun, clock: Clock, param: jax.Array) -> jax.Array:
+    folded: Callable[..., jax.Array] = _all_folded
     for _ in range(clock.steps.ndim):  # a state from `vmap` or `pmap`
-        value = jax.vmap(value)
-    return (param - value(lag, clock)).astype(param.dtype)
+        folded = jax.vmap(folded)
+    return Polynomial.decoded(folded(average, run, clock, param)).astype(param.dtype)

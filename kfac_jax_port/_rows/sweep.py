@@ -32,6 +32,13 @@ def turns(ids: Any, length: int) -> Any:
     return _dealt(ids, length - length % _stripes(length), length // _stripes(length))
 
 
+def next_in_turn(cursor: jax.Array, count: int, length: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the ids of `count` places of a lap from `cursor` on, -1 past its end; and the next cursor."""
+    offsets, left = jnp.arange(count, dtype=jnp.int32), length - cursor
+    ids = jnp.where(offsets < left, _dealt(cursor + offsets, length, _stripes(length)), -1)
+    return ids, cursor + jnp.minimum(count, left)
+
+
 class Sweep(NamedTuple):
     """How far each row of a table has decayed, in logarithms of what is left of it.
 
@@ -52,11 +59,10 @@ class Sweep(NamedTuple):
     def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`ids` joined with as many rows from the cursor on, -1 if among `ids`; and the next cursor."""
         length, spread = len(self.applied), placement.Spread.of(ids, self)
-        offsets, left = jnp.arange(len(ids), dtype=jnp.int32), length - self.cursor
-        swept = _dealt(self.cursor + offsets, length, _stripes(length))
-        swept = spread.place(jnp.where(offsets < left, swept, -1))
-        swept = write_rows(swept, turns(ids, length) - self.cursor, jnp.full_like(ids, -1), add=False)
-        return spread.join([ids, swept], -1), self.cursor + jnp.minimum(len(ids), left)
+        swept, cursor = next_in_turn(self.cursor, len(ids), length)
+        places = turns(ids, length) - self.cursor
+        swept = write_rows(spread.place(swept), places, jnp.full_like(ids, -1), add=False)
+        return spread.join([ids, swept], -1), cursor
 
     def due(self, ids: jax.Array) -> jax.Array:
         """What `applied` is for rows that lack no decay."""
