@@ -19,7 +19,7 @@ from jax import NamedSharding, P
 
 import kfac_jax_port as kj
 from benchmarks import hlo
-from kfac_jax_port._rows import row_average
+from kfac_jax_port._rows import Exponential, RowAverage, read_before, row_average
 from tests.support import make_step, normal, recommender, recommender_batches, recommender_loss
 from tests.test_devices import MODES, make_mesh
 
@@ -122,6 +122,22 @@ def test_a_million_steps_in_float32(power):
     expected = [weights @ np.cumsum((rows * (ids == row)).sum(1), dtype=np.float64) for row in range(7)]
     for name, found in kj.averaged(state, params).items():
         np.testing.assert_allclose(found, expected, atol=1e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9, 1.0])
+def test_an_exponential_average_is_that_of_keras(momentum):
+    @jax.jit
+    def step(average, table, steps, update):
+        rows, update = read_before(update, table, update.ids)
+        return average.after_visiting(Exponential(steps, momentum), update.ids, rows), table + update
+
+    table = normal(0, 15, 2)
+    average, expected = RowAverage(jnp.zeros((15, 2)), jnp.zeros(15, "int32")), None
+    for steps, update in enumerate(some_rows(12, 15)):
+        average, table = step(average, table, steps, update)
+        expected = momentum * expected + (1 - momentum) * np.float64(table) if steps else np.float64(table)
+    found = average.after_visiting_all(Exponential(jnp.int32(12), momentum), table).values
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_a_power_may_follow_a_schedule():

@@ -13,6 +13,7 @@ from kfac_jax_port._rows.access import (
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.pack import Merged, Pack
 from kfac_jax_port._rows.packing import merged, pack_dense, pack_sparse
+from kfac_jax_port._rows.row_average import RowAverage, is_small, read_before
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
     as_merged,
@@ -21,3 +22,4 @@ from kfac_jax_port._rows.row_sparse import (
     unchecked,
     with_rows,
 )
+from kfac_jax_port._rows.weightings import Exponential

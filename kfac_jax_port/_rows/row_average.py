@@ -1,15 +1,13 @@
 """The running average of one parameter, kept at the cost of the rows that move."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.row_sparse import RowSparse, with_rows
-from kfac_jax_port._rows.sweep import next_in_turn
 from kfac_jax_port._rows.weightings import Weighting
 
 _SMALL = 2**14  # entries of a table, which cost about as much to visit as a small batch's rows
@@ -40,23 +38,9 @@ class RowAverage(NamedTuple):
         )
 
 
-def ids_to_visit(update: RowSparse, cursor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the rows to visit before `update` is applied, and the next cursor, which starts at 0.
-
-    They are the update's own and as many more, in turn; or all of a small table. So a change of idle rows is
-    seen within a lap. The turns are those of K-FAC's weight decay, which may be yet to come in the chain.
-    """
-    length = update.num_rows
-    if length <= 2 * len(update.rows) or np.prod(update.shape) <= _SMALL:
-        return jnp.arange(length, dtype=jnp.int32), cursor
-
-    def joined(update: RowSparse, cursor: jax.Array) -> tuple[jax.Array, jax.Array]:
-        spread = placement.Spread.of(update)
-        swept, after = next_in_turn(cursor, spread.padded(len(update.rows)), length)
-        after = jnp.where(jnp.isfinite(update.rows).all(), after, cursor)  # K-FAC skips such a step
-        return spread.join([update.ids, spread.place(swept)], -1), jnp.where(after < length, after, 0)
-
-    return placement.auto_sharded(joined, update, cursor, specs=placement.shares_of)
+def is_small(update: RowSparse) -> bool:
+    """Whether a visit to all rows of the update's table costs about as much as one to its own."""
+    return update.num_rows <= 2 * len(update.rows) or math.prod(update.shape) <= _SMALL
 
 
 def read_before(update: RowSparse, table: jax.Array, ids: jax.Array) -> tuple[jax.Array, RowSparse]:
