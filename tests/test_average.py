@@ -100,6 +100,66 @@ def test_any_mix_of_dense_and_row_sparse_updates_gives_the_average(power, steps)
     assert_average(state, iterates, power, atol=5e-6)
 
 
+EDITS = {
+    "none": lambda table: table,
+    "clipped": lambda table: jnp.maximum(table, 0),
+    "renormalized": lambda table: table / jnp.maximum(jnp.linalg.norm(table, axis=1, keepdims=True), 1),
+}
+STAGES = [
+    kj.lazy(optax.adam(0.3)),
+    kj.lazy(optax.scale_by_schedule(lambda count: 1 / (1 + count))),
+    optax.freeze({"table": False, "frozen": True}),
+]
+CHAINS = [optax.chain(*STAGES[:place], AVERAGE, *STAGES[place:]) for place in range(len(STAGES) + 1)]
+
+
+@given(steps=st.lists(st.none() | st.tuples(*[st.integers(-2, 21)] * 3), min_size=5, max_size=30))
+@pytest.mark.parametrize(
+    ("place", "edit"), [(0, "clipped"), (1, "renormalized"), (2, "none"), (3, "clipped")]
+)
+def test_later_stages_and_edits_are_in_the_average(place, edit, steps):
+    params, iterates = {"table": normal(98, 20, 2), "frozen": normal(99, 3)}, []
+    state = CHAINS[place].init(params)
+    for seed, ids in enumerate(steps):
+        rows = normal(seed, 20, 2) if ids is None else kj.RowSparse(np.array(ids), normal(seed, 3, 2), 20)
+        params, state = applied(CHAINS[place], params, state, {"table": rows, "frozen": jnp.ones(3)})
+        params["table"] = EDITS[edit](params["table"])
+        iterates.append(params)
+    assert_average(state, iterates, atol=5e-6)
+
+
+def test_a_small_table_may_be_edited_anywhere(monkeypatch):
+    monkeypatch.undo()
+    table, iterates = normal(0, 51, 2), []
+    state = AVERAGE.init(table)
+    for update in some_rows(9, 51):
+        table, state = applied(AVERAGE, table, state, update)
+        iterates.append(table := 0.9 * table)
+    assert_average(state, iterates)
+
+
+def test_before_kfac_it_follows_the_decay_of_idle_rows_past_skipped_and_dense_steps():
+    tx = optax.chain(AVERAGE, kfac(weight_decay=3.0))
+    update = jax.jit(tx.update)
+    params, iterates = recommender(ROWS), []
+    state, gradient = tx.init(params), jax.jit(kj.sparse_value_and_grad(recommender_loss))
+    for step, batch in enumerate(BATCHES * 2):
+        grads = gradient(params, batch)[1]
+        if step == 3:
+            grads["table"] = grads["table"].to_dense()
+        if step in (6, 7):
+            grads["bias"] *= jnp.nan
+        updates, state = update(grads, state, params, batch=batch)
+        iterates.append(params := optax.apply_updates(params, updates))
+    assert kj.diagnostics(state)["skipped_steps"] == 2
+    assert_average(state, iterates)
+
+
+def test_after_kfac_it_visits_only_the_rows_of_the_update():
+    marks = trained(optax.chain(kfac(), AVERAGE))[0][1].average_marks["table"]
+    assert np.flatnonzero(marks[:, 1]).tolist() == np.unique([b["ids"] for b in BATCHES[1:]]).tolist()
+
+
 @pytest.mark.parametrize("power", [0.0, 8.0, 1000.0])
 def test_a_million_steps_in_float32(power):
     """Multiples of 2⁻¹⁴ add up exactly, so all of the error is the average's."""

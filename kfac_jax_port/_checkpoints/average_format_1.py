@@ -37,7 +37,8 @@ def _converted(old: Flat, names: set[str]) -> Flat:
         # A dense update converted all rows to its unit and left `units` alone.
         units, (first_unit, end) = array("lag_units", name), np.moveaxis(array("lag_streaks", name), -1, 0)
         least = np.where(end == steps, first_unit, unit)
-        marks = np.full((*units.shape, 2), -1, total.dtype)
+        marks = np.zeros((*units.shape, 2), total.dtype)
+        marks[steps > 0] = -1  # before the first step there is no lag
         marks[..., 0] = np.maximum(units, np.expand_dims(least, tuple(range(least.ndim, units.ndim))))
         new["average_marks", name] = marks
         new |= {("sparse_runs", name, field): leaf for field, leaf in run.items()}

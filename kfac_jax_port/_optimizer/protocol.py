@@ -139,7 +139,8 @@ def transformation(
         for name in grads.keys() - results.keys():
             results[name] = jnp.zeros_like(leaves[name]) if is_array(leaves[name]) else None
         for name in (name for name in usable if is_row_sparse(results[name])):
-            results[name] = as_merged(results[name], is_whole=len(grads[name].rows) >= grads[name].num_rows)
+            is_whole = len(grads[name].rows) >= grads[name].num_rows
+            results[name] = as_merged(results[name], is_whole, is_swept=True)
         results |= {name: _bare_rows(name, results[name]) for name in gathered}
         return replace(updates, results, is_row_sparse), state
 

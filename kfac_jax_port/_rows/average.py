@@ -11,7 +11,7 @@ import optax
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
 from kfac_jax_port._rows.row_average import RowAverage, is_small, read_before
-from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, unchecked, with_rows
+from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, is_swept, unchecked, with_rows
 from kfac_jax_port._rows.sweep import next_in_turn
 from kfac_jax_port._rows.weightings import Clock, Polynomial
 from kfac_jax_port._trees import (
@@ -36,7 +36,7 @@ class SparseRun(NamedTuple):
 
     whole_mark: jax.Array  # of the dense update before the run
     end: jax.Array  # the step of its last update
-    cursor: jax.Array  # as in `Sweep`, where the average stands before K-FAC
+    cursor: jax.Array  # follows that of K-FAC's `Sweep`, where the average stands before K-FAC
 
 
 class TrackAverageState(NamedTuple):
@@ -77,9 +77,10 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
     may stand anywhere in a chain. Inside `accumulate` it counts steps, and outside it microbatches.
 
     The state holds one more copy of the parameters, in float32 at least, and two numbers for each row.
-    A `RowSparse` update costs only its own rows, yet the average is exact for idle rows too. The stage is
-    cheapest at the end of a chain. Only a pass over a large table could tell on which step a row changed
-    that was not in that step's update. Such a change counts from the last update that held the row.
+    A `RowSparse` update costs only its own rows, yet the average is exact for idle rows too, under K-FAC's
+    weight decay as well. The stage is cheapest right after K-FAC. If you change a row of a large table that
+    the stage did not see in that step's update, the change counts from the last update that held the row:
+    only a pass over the table could date it.
 
     Args:
         power: Iterate `t` weighs about `t ** power`, so the average lies `1 / (power + 2)` of the run
@@ -143,9 +144,12 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
             own = unchecked(gathered[name], own, len(param)) if name in gathered else own
             if is_row_sparse(own) and len(own.rows) < own.num_rows:
                 _check_shapes({name: average}, {name: own}, "the updates")
-                # K-FAC takes the batch. In the same `lazy`, the rows that it sweeps are among the touched.
-                sweeps = "batch" in extra_args and name not in extra_args.get("touched_slots", ())
-                averages[name], runs[name], rows = _after_rows(average, runs[name], clock, param, own, sweeps)
+                # A K-FAC may follow only if a batch is given. In one `lazy`, its idle rows are gathered too.
+                swept = is_swept(own) or name in extra_args.get("touched_slots", ())
+                gradients = None if swept or "batch" not in extra_args else _inexact_arrays(given)
+                averages[name], runs[name], rows = _after_rows(
+                    average, runs[name], clock, param, own, gradients
+                )
                 passed[name] = rows if name in gathered else with_rows(own, rows)
             else:
                 averages[name] = average._replace(values=_all_folded(average, runs[name], clock, param))
@@ -225,29 +229,42 @@ def _all_folded(average: RowAverage, run: SparseRun, clock: Clock, param: jax.Ar
     return average.after_visiting_all(_weighting(run, clock), param).values
 
 
-@jax.jit(inline=True, static_argnames="sweeps")
+def _inexact_arrays(updates: Leaves) -> list[jax.Array]:
+    return [x for x in (x.rows if is_row_sparse(x) else x for x in updates.values()) if _has_average(x)]
+
+
+@jax.jit(inline=True)
 def _after_rows(
-    average: RowAverage, run: SparseRun, clock: Clock, table: jax.Array, update: RowSparse, sweeps: bool
+    average: RowAverage,
+    run: SparseRun,
+    clock: Clock,
+    table: jax.Array,
+    update: RowSparse,
+    gradients: list[jax.Array] | None,
 ) -> tuple[RowAverage, SparseRun, jax.Array]:
-    """Returns a table's next state, and the rows of the update to pass on."""
+    """Returns a table's next state, and the rows of the update to pass on.
+
+    With `gradients`, which are those of all parameters, it also visits the idle rows that a K-FAC later in
+    the chain would decay on this step.
+    """
     weighting, ids, cursor = _weighting(run, clock), update.ids, run.cursor
+    if gradients is not None:
+        cursor = jnp.where(run.end == clock.steps, cursor, 0)  # a dense gradient has ended the lap
+        ids, after = placement.auto_sharded(_with_swept_ids, update, cursor, specs=placement.shares_of)
+        is_finite = jnp.stack([jnp.isfinite(x).all() for x in gradients]).all()  # else K-FAC skips the step
+        cursor = jnp.where(is_finite, after % len(table), cursor)
     if is_small(update):  # by id, as it may lie on the host
         ids = jnp.arange(len(table), dtype=jnp.int32)
-    elif sweeps:
-        ids, cursor = placement.auto_sharded(_with_swept_ids, update, cursor, specs=placement.shares_of)
     rows, update = read_before(update, table, ids)
     run = SparseRun(weighting.whole_mark, optax.safe_increment(clock.steps), cursor)
     return average.after_visiting(weighting, ids, rows), run, update.rows
 
 
 def _with_swept_ids(gradient: RowSparse, cursor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the rows that a K-FAC later in the chain may move or decay, and the next cursor."""
+    """Returns the gradient's ids joined with as many from the cursor on, and the place after those."""
     spread = placement.Spread.of(gradient)
     swept, after = next_in_turn(cursor, spread.padded(len(gradient.rows)), gradient.num_rows)
-    after = jnp.where(jnp.isfinite(gradient.rows).all(), after, cursor)  # else K-FAC skips the step
-    return spread.join([gradient.ids, spread.place(swept)], -1), jnp.where(
-        after < gradient.num_rows, after, 0
-    )
+    return spread.join([gradient.ids, spread.place(swept)], -1), after
 
 
 def _in_parts(average: RowAverage, run: SparseRun, clock: Clock, param: Any) -> Any:

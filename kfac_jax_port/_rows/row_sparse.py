@@ -63,6 +63,7 @@ class RowSparse(metaclass=_NamesRemedy):
     # These only save work, so crossing `jit` may forget them.
     _distinct = False  # whether no id repeats
     _is_whole = False  # whether `rows` is the whole table, with zeros where an entry is ignored
+    _is_swept = False  # whether K-FAC has made it, so that it holds any idle rows that decay on this step
 
     def __init__(self, ids: Any, rows: Any, num_rows: int) -> None:
         ids, rows, num_rows = integers("ids", ids), jnp.asarray(rows), operator.index(num_rows)
@@ -195,12 +196,6 @@ def _entries(value: RowSparse, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     return value.ids, value.rows
 
 
-def as_added(value: RowSparse, dtype: jnp.dtype) -> tuple[jax.Array | None, jax.Array, bool]:
-    """What a table of `dtype` is given: the ids, or None for all; the rows; and whether no id repeats."""
-    ids, rows = (None, value.rows) if value._is_whole else _entries(value, dtype)
-    return ids, rows.astype(dtype), value._distinct or dtype.itemsize < 4
-
-
 def _scalar(value: Any) -> Any:
     if is_row_sparse(value) or jnp.ndim(value):
         raise TypeError(f"A RowSparse scales by a scalar, not by shape {value.shape}. {_REMEDY}")
@@ -218,12 +213,17 @@ def densified(value: Any) -> Any:
 def with_rows(value: RowSparse, rows: Any) -> RowSparse:
     """`value`'s ids with other rows."""
     result = RowSparse.tree_unflatten(value.num_rows, (rows, value._ids))
-    result._distinct, result._is_whole = value._distinct, value._is_whole
+    result._distinct, result._is_whole, result._is_swept = value._distinct, value._is_whole, value._is_swept
     return result
 
 
-def as_merged(value: RowSparse, is_whole: bool = False) -> RowSparse:
+def as_merged(value: RowSparse, is_whole: bool = False, is_swept: bool = False) -> RowSparse:
     """The same value, of which the caller knows that no id repeats."""
     result = with_rows(value, value.rows)
-    result._distinct, result._is_whole = True, is_whole
+    result._distinct, result._is_whole, result._is_swept = True, is_whole, is_swept
     return result
+
+
+def is_swept(value: RowSparse) -> bool:
+    """Whether the value is known to be K-FAC's update, which includes the idle rows that it decays."""
+    return value._is_swept
