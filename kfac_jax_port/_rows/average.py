@@ -140,7 +140,7 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
         _check_shapes(averages, leaves, "`params`")
         passed: Leaves = {}
         for name, average in averages.items():
-            own, param = given.get(name), leaves[name]
+            own, param = given.get(name, leaves[name]), leaves[name]  # with no update, it visits all rows
             own = unchecked(gathered[name], own, len(param)) if name in gathered else own
             if is_row_sparse(own) and len(own.rows) < own.num_rows:
                 _check_shapes({name: average}, {name: own}, "the updates")
