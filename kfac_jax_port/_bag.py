@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._checks import check_table_length, with_default_promotion
 from kfac_jax_port._rows import integers, widen
 from kfac_jax_port._tracing.pool import Pooling, pool
 from kfac_jax_port._trees import working_dtype
@@ -25,6 +25,7 @@ def check_bag_options(num_rows: int, width: int, combiner: str, max_norm: float 
         raise ValueError(
             f"The table has {num_rows} rows of width {width}, so no {lacking}. Give it at least 1 of each."
         )
+    check_table_length("The table", num_rows)
     if combiner not in _COMBINERS:
         raise ValueError(f"`combiner` is {combiner!r}, which is unknown. Choose from {_COMBINERS}.")
     if max_norm is not None and (isinstance(max_norm, jax.core.Tracer) or not 0 < max_norm < math.inf):

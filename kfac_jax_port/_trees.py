@@ -67,13 +67,19 @@ def by_path(tree: PyTree) -> Leaves:
     return {"/".join(parts): leaf for parts, leaf in parts_and_leaves(tree)}
 
 
-def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Iterable[str] = ()) -> Leaves:
-    """The leaf of `tree` at or above each parameter. A key may be a whole path, and the longest decides."""
-    leaves = by_path(tree)
-    above = {name: ["", *itertools.accumulate(name.split("/"), "{}/{}".format)] for name in names}
-    if unknown := sorted(leaves.keys() - {path for paths in above.values() for path in paths} - {""}):
+def by_prefix(option: str, tree: PyTree, params: PyTree, required: Iterable[str] = ()) -> Leaves:
+    """The leaf of `tree` at or above each parameter. A key may be a whole path, and the longest decides.
+
+    A key may also name a part of `params` that holds no parameter, such as an empty dict or None.
+    """
+    leaves, names = by_path(tree), named(params)
+    above = {name: _prefixes(name) for name in names}
+    if unknown := leaves.keys() - {path for paths in above.values() for path in paths} - {""}:
+        ends = (name_of(parts) for parts, _ in parts_and_leaves(params, _has_no_children))
+        unknown -= {path for name in ends for path in _prefixes(name)}
+    if unknown:
         raise ValueError(
-            f"`{option}` names {unknown[0]!r}, but no parameter has that path. The paths are {list(names)}."
+            f"`{option}` names {min(unknown)!r}, but no parameter has that path. The paths are {list(names)}."
         )
     found = {name: leaves[path] for name, paths in above.items() for path in paths if path in leaves}
     if missing := [name for name in required if name not in found]:
@@ -81,6 +87,15 @@ def by_prefix(option: str, tree: PyTree, names: Collection[str], required: Itera
             f"`{option}` has nothing for {missing[:5]}. Give a tree like the parameters, or a prefix of it."
         )
     return found
+
+
+def _prefixes(name: str) -> list[str]:
+    """The paths from the root down to `name`."""
+    return ["", *itertools.accumulate(name.split("/"), "{}/{}".format)]
+
+
+def _has_no_children(node: Any) -> bool:
+    return all(child is node for child in jax.tree.leaves(node, lambda child: child is not node))
 
 
 def is_box(node: Any) -> bool:
@@ -117,6 +132,19 @@ def crosses_jit(leaf: Any) -> bool:
 def is_trainable(leaf: Any) -> bool:
     """Whether `leaf` has a gradient: floating point, and not empty."""
     return is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) and 0 not in np.shape(leaf)
+
+
+def strongly_typed(params: PyTree) -> PyTree:
+    """`params` with the types that a step returns: `optax.apply_updates` drops a weak one, as of `jnp.full`.
+
+    A state that is made from these keeps its types, so it gives a step no cause to compile twice.
+    """
+
+    def strong(leaf: Any) -> Any:
+        is_weak = isinstance(leaf, jax.Array | float) and jax.typeof(leaf).weak_type
+        return jnp.asarray(leaf, jax.typeof(leaf).dtype) if is_weak else leaf
+
+    return jax.tree.map(strong, params)
 
 
 def working_dtype(*dtypes: Any) -> np.dtype:

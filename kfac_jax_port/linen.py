@@ -9,6 +9,7 @@ import optax
 
 from kfac_jax_port import _bag
 from kfac_jax_port._extra_args import with_extra_args as _with_extra_args
+from kfac_jax_port._trees import strongly_typed as _strongly_typed
 
 try:
     from flax import linen as nn
@@ -34,6 +35,7 @@ class TrainState(train_state.TrainState):
     @classmethod
     def create(cls, *, apply_fn: Any, params: Any, tx: Any, **kwargs: Any) -> "TrainState":
         """A state at step 0, with `tx.init(params)`."""
+        params = _strongly_typed(params)
         state = super().create(apply_fn=apply_fn, params=params, tx=optax.identity(), **kwargs)
         return state.replace(tx=tx, opt_state=tx.init(params))
 

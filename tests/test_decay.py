@@ -26,11 +26,11 @@ BATCHES = recommender_batches(3)
 RATE, DECAY, ROWS = optax.cosine_decay_schedule(0.2, 40, alpha=0.1), 0.5, 23
 
 
-def assert_decays_as_adamw(params, loss_fn, batch, mask):
+def assert_decays_as_adamw(params, loss_fn, batch, mask, whole_mask=None):
     """With no gradient, the update is the decay alone."""
     tx, adamw = (
         kj.kfac(0.1, loss_fn, batch, weight_decay=DECAY, mask=mask),
-        optax.adamw(0.1, weight_decay=DECAY, mask=mask),
+        optax.adamw(0.1, weight_decay=DECAY, mask=whole_mask or mask),
     )
     zeros = optax.tree.zeros_like(params)
     ours, _ = tx.update(zeros, tx.init(params), params, batch=batch)
@@ -40,6 +40,33 @@ def assert_decays_as_adamw(params, loss_fn, batch, mask):
 @pytest.mark.parametrize("mask", [False, {"table": np.True_, "kernel": False, "bias": True}])
 def test_a_mask_chooses_what_it_does_in_adamw(mask):
     assert_decays_as_adamw(recommender(), recommender_loss, BATCHES[0], mask)
+
+
+@pytest.mark.parametrize(
+    ("mask", "decaying"),
+    [
+        ({"bias": False}, "table kernel"),
+        ({"table": True, "bias": False}, "table kernel"),
+        ({"table": True}, "table"),
+        ({"table": True, "kernel": None}, "table"),
+        ({}, "table kernel bias"),
+    ],
+)
+def test_a_mask_may_be_partial(mask, decaying):
+    whole_mask = {name: name in decaying for name in recommender()}
+    assert_decays_as_adamw(recommender(), recommender_loss, BATCHES[0], mask, whole_mask)
+
+
+def test_a_mask_and_the_other_options_may_name_an_empty_subtree():
+    params = recommender() | {"dropout": {}, "pool": [(), {"inner": {}}], "none": None}
+    empty = {"dropout": True, "pool": [False, {"inner": True}], "none": False}
+    mask = {"table": True, "kernel": False, "bias": True} | empty
+    assert_decays_as_adamw(params, recommender_loss, BATCHES[0], mask)
+    options = {"table_scale": {"dropout": 2.0}, "blocks": {"pool/1": "none"}}
+    tx, plain = (kj.kfac(0.1, recommender_loss, BATCHES[0], **own) for own in (options, {}))
+    chex.assert_trees_all_equal(tx.init(params), plain.init(params))
+    with pytest.raises(ValueError, match="names 'dropout/rate'"):
+        kj.kfac(0.1, recommender_loss, BATCHES[0], mask={"dropout": {"rate": False}}).init(params)
 
 
 def test_a_mask_may_be_a_prefix_of_boxed_parameters():
@@ -83,7 +110,7 @@ def test_a_mask_sees_whole_tables_and_the_other_partitions(wrap):
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        ({"table": True}, r"nothing for \['kernel', 'bias'\]|nothing for \['bias', 'kernel'\]"),
+        ({"table/rows": False}, "names 'table/rows'"),
         ({"tabel": True, "kernel": True, "bias": True}, "names 'tabel'"),
         ({"table": np.ones((40, 4), bool), "kernel": True, "bias": True}, "for 'table'.*as a whole"),
         (0.5, "`mask` is 0.5"),

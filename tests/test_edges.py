@@ -241,3 +241,76 @@ def test_the_exact_solver_of_wals_takes_one_matrix_at_a_time_on_a_cpu():
     solve = jax.jit(jax.vmap(lambda factors: wals.project_rows(factors, problem)))
     text = jax.export.export(solve, platforms=["cpu"])(members).mlir_module()
     assert set(re.findall(r"custom_call @lapack_.*: \(tensor<([\dx]+)xf\d+>", text)) == {"3x3"}
+
+
+def _squares(table, ids):
+    return kj.losses.l2_loss(table[ids]).mean()
+
+
+@pytest.mark.parametrize("stock_state", [False, True])
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.sgd(0.1, 0.9)], ids=["Adam", "momentum"])
+def test_lazy_trains_a_weakly_typed_table(tx, stock_state):
+    table, ids = jnp.full((9, 2), 5.0), jnp.array([1, 4, 4])
+    state = (tx if stock_state else kj.lazy(tx)).init(table)
+    found = make_step(kj.lazy(tx), _squares, sparse=True)(table, state, ids)
+    updates, expected = tx.update(jax.grad(_squares)(table, ids), tx.init(table))
+    chex.assert_trees_all_close(found[:2], (table + updates, expected), rtol=1e-6)
+
+
+WEAKLY_STARTED = {
+    "lazy": lambda ids: kj.lazy(optax.adam(0.1)),
+    "accumulated": lambda ids: kj.accumulate(kj.lazy(optax.adam(0.1)), 2),
+    "K-FAC": lambda ids: optax.chain(kj.kfac(0.1, _squares, ids, weight_decay=0.1), kj.track_average()),
+}
+
+
+@pytest.mark.parametrize("name", WEAKLY_STARTED)
+def test_the_state_of_a_weakly_typed_table_keeps_its_types(name):
+    """Or a step would compile again for the state's sake."""
+    table, ids = jnp.full((9, 2), 5.0), jnp.array([1, 4, 4])
+    state = (tx := WEAKLY_STARTED[name](ids)).init(table)
+    after = jax.eval_shape(make_step(tx, _squares, sparse=True), table, state, ids)[1]
+    assert [*map(jax.typeof, jax.tree.leaves(after))] == [*map(jax.typeof, jax.tree.leaves(state))]
+
+
+def test_a_train_state_of_weakly_typed_parameters_is_traced_once():
+    traces, params = [], {"table": jnp.full((9, 2), 5.0)}
+
+    @jax.jit
+    def step(state):
+        traces.append(state)
+        return state.apply_gradients(grads={"table": kj.RowSparse([1], jnp.ones((1, 2)), 9)})
+
+    state = step(
+        step(kj.linen.TrainState.create(apply_fn=None, params=params, tx=kj.lazy(optax.sgd(1, 0.5))))
+    )
+    assert len(traces) == 1 and state.params["table"][:3, 0].tolist() == [5, 2.5, 5]
+
+
+def _layout(rows):
+    return kj.RowLayout(rows, jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P("x")), shards=2)
+
+
+TAKING_A_TABLE = {
+    "gradient": kj.sparse_value_and_grad(_squares),
+    "along columns": lambda t, i: kj.sparse_value_and_grad(lambda t: t[:, i].sum())(t.T),
+    "kfac": lambda t, i: kj.kfac(0.1, _squares, i).init(t),
+    "describe": lambda t, i: kj.describe(_squares, t, i),
+    "fisher": lambda t, i: kj.fisher(_squares, t, i),
+    "lazy": lambda t, i: kj.lazy(optax.adam(0.1)).init(t),
+    "RowSparse": lambda t, i: kj.RowSparse(i, jnp.ones((1, 1)), len(t)),
+    "RowLayout": lambda t, i: _layout(len(t) - 1),
+    "bag": kj.embedding_bag,
+    "linen": lambda t, i: kj.linen.EmbedBag(len(t), 1),
+    "NNX": lambda t, i: kj.nnx.EmbedBag(len(t), 1, rngs=None),
+    "similar": lambda t, i: wals.similar(t, i),
+    "offload": lambda t, i: kj.offload(_squares).lower(np.broadcast_to(np.float32(0), t.shape), i),
+}
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("name", TAKING_A_TABLE)
+def test_too_long_a_table_is_refused_with_the_limit_and_the_remedy(name, wide):
+    table = jax.ShapeDtypeStruct((2**31, 1), "float32")
+    with jax.enable_x64(wide), pytest.raises(ValueError, match=r"2,147,483,648 rows.*2,147,483,647.*Split"):
+        jax.eval_shape(lambda table: TAKING_A_TABLE[name](table, np.int32([1])), table)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kfac_jax_port._trees import PyTree, by_path, by_prefix, for_params, named
+from kfac_jax_port._trees import PyTree, by_path, by_prefix, for_params
 
 ESTIMATORS = ("auto", "sampled", "exact", "empirical")
 _SIDES = {"full": True, "diagonal": False, "auto": None}
@@ -33,7 +33,7 @@ def check_estimator(estimator: Any) -> None:
 def read_requests(blocks: Any, params: PyTree, kinds: Sequence[Request]) -> dict[str, Request]:
     """Each named parameter's request, from a label, a partial tree of them, or a function that gives one."""
     labels = by_path(for_params(blocks, params))
-    paths = by_prefix("blocks", {path: path for path in labels}, named(params))
+    paths = by_prefix("blocks", {path: path for path in labels}, params)
     requests = {path: _parse(label, path, kinds) for path, label in labels.items()}  # the overridden too
     return {name: requests[path] for name, path in paths.items()}
 

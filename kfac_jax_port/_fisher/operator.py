@@ -37,9 +37,8 @@ class Fisher:
     Vectors are trees like the parameters, and a `RowSparse` leaf comes back row-sparse. Damping is
     absolute and exact: it stands for `F + damping·I`. It is a number, or a tree of numbers like the
     parameters or a prefix of them, which may be plain dicts keyed by whole paths. Results are differentiable
-    in it. Where the damped matrix is singular, `solve`, `sample` and a negative power use the pseudo-inverse.
-    A kernel and its bias may have different dampings, but if one is 0 and their block is singular, results
-    may be NaN or infinite.
+    in a positive one. Where the damped matrix is singular, `solve`, `sample` and a negative power use the
+    pseudo-inverse.
 
     The first method that takes a damping decomposes the factors, and later calls use that, at any damping.
     So does a jitted function that closes over the operator or, from the third call on, takes it as an
@@ -312,7 +311,8 @@ class Fisher:
 
     def _damped(self, damping: PyTree) -> Leaves:
         """By block: its damping, and the decompositions of its two factors."""
-        values = by_prefix("damping", damping, self._leaves, [n for b in self._blocks for n in b.names])
+        trained = [name for block in self._blocks for name in block.names]
+        values = by_prefix("damping", damping, self._like.join(), required=trained)
         for value in jax.tree.leaves(damping):
             if getattr(value, "ndim", 0):
                 raise TypeError(

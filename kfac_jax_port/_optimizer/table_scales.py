@@ -8,7 +8,7 @@ from kfac_jax_port._checks import check_range
 from kfac_jax_port._curvature import Block
 from kfac_jax_port._rules.base import Rule
 from kfac_jax_port._rules.stacking import Stacking
-from kfac_jax_port._trees import PyTree, by_path, by_prefix, named
+from kfac_jax_port._trees import PyTree, by_path, by_prefix
 
 USUAL = 1.5
 
@@ -30,7 +30,7 @@ def is_scaled(rule: Rule, block: Block) -> bool:
 def flat(tree: PyTree, stacking: Stacking, whole: PyTree) -> Any:
     """A scale for every group of `stacking`. `whole` is all that the loss takes."""
     scales = by_path(tree)
-    paths = by_prefix("table_scale", {path: path for path in scales}, named(whole))
+    paths = by_prefix("table_scale", {path: path for path in scales}, whole)
     tables = [rule.name for rule in stacking.rules if is_scaled(rule, rule.block)]
     trained = [name for block in stacking.plan.blocks for name in block.names]
     # A tree with a leaf for every parameter cannot help naming the others. Another optimizer's may be tables.

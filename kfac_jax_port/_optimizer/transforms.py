@@ -172,7 +172,9 @@ def kfac(
         weight_decay: Decoupled, as in AdamW. It holds a layer's output below about its inverse, so
             `mask` the layers out of a strong decay that is meant for the tables.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans like the parameters, a prefix
-            of one, or a function from the parameters to either. By default all do.
+            of one, or a function from the parameters to either. By default all do. The tree may be partial
+            or keyed by whole paths. What it leaves out decays, unless it only says True: `{"bias": False}`
+            spares the bias, and `{"items": True}` decays that table alone.
         decay_idle_rows: Whether the rows that a batch does not look up decay too. With a row-sparse gradient,
             one catches up when it is next looked up, or when a sweep of a batch's worth of rows passes it.
             So an update holds twice the rows. A row lands where decay on every step would have put it, but

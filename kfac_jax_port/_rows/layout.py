@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._checks import check_whole, with_default_promotion
+from kfac_jax_port._checks import check_table_length, check_whole, with_default_promotion
 from kfac_jax_port._rows.access import widen
 
 # An array does not show its order, so `migrate` asks which lengths the program's "modulo" layouts have.
@@ -51,11 +51,9 @@ class RowLayout:
             raise ValueError(f"`order` is {self.order!r}, which is unknown. Choose 'contiguous' or 'modulo'.")
         self._check_shards()
         check_whole("num_rows", self.num_rows)
-        if self.padded_rows >= 2**31 or self.num_rows < 1:
-            raise ValueError(
-                f"`num_rows` is {self.num_rows}. Give a table of 1 to 2**31 - 1 rows, with its padding to "
-                f"{self._shards} shards."
-            )
+        if self.num_rows < 1:
+            raise ValueError(f"`num_rows` is {self.num_rows}. Give a table of at least one row.")
+        check_table_length(f"The table, padded to {self._shards} shards,", self.padded_rows)
         if self.order == "modulo" and self._shards > 1:
             _dealt[id(self)] = self
 

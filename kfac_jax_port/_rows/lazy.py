@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._checks import check_table_length, with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
@@ -21,7 +21,7 @@ from kfac_jax_port._rows.row_sparse import (
     with_rows,
 )
 from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
-from kfac_jax_port._trees import Leaves, PyTree, named, only, replace
+from kfac_jax_port._trees import Leaves, PyTree, named, only, replace, strongly_typed
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -57,6 +57,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     def init(params: PyTree) -> optax.OptState:
         for name, leaf in named(params).items():
             placement.check_on_device(f"Parameter {name!r}", leaf)
+            check_table_length(f"Parameter {name!r}", max(getattr(leaf, "shape", ()), default=0))
+        params = strongly_typed(params)
         placed = {name: leaf for name, leaf in named(params).items() if _is_placed(leaf)}
         # Not every transformation builds its state from the parameters' own shardings.
         state = inner.init(params)

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import MOST_ROWS
 from kfac_jax_port._placement import Spread
 from kfac_jax_port._rows import exchange
 from kfac_jax_port._rows.access import by_segment
 from kfac_jax_port._rows.pack import Merged, Pack
 from kfac_jax_port._rows.row_sparse import RowSparse, padded_for
-from kfac_jax_port._rows.slots import MOST_IDS, Ids, Search, shifted
+from kfac_jax_port._rows.slots import Ids, Search, shifted
 from kfac_jax_port._rows.tiling import Tiling
 from kfac_jax_port._trees import working_dtype
 
@@ -39,7 +40,7 @@ def pack_sparse(values: Mapping[str, RowSparse], wanted: Ids | None = None, kind
         wanted = dict.fromkeys(values, jnp.zeros(0, jnp.int32))
     spread, packs = Spread.of(values, wanted), []
     for way in _alike(list(values), lambda name: _way(values[name], spread)):
-        for names in _groups({name: values[name] for name in way}, lambda value: value.num_rows, MOST_IDS):
+        for names in _groups({name: values[name] for name in way}, lambda value: value.num_rows, MOST_ROWS):
             own, asked = {name: values[name] for name in names}, {name: wanted[name] for name in names}
             packs += _way(values[names[0]], spread)(own, asked, kind, spread)
     return packs
@@ -103,7 +104,7 @@ def _on_shares(fn: Callable[..., Any], values: Mapping[str, RowSparse], wanted: 
 
 def pack_dense(matrices: Mapping[str, jax.Array], wanted: Ids, kind: _Kind) -> list[Pack]:
     """A large gradient is not copied: it is a matrix of its own."""
-    most, packs = _SMALL if any(map(placement.may_be_sharded, matrices.values())) else MOST_IDS, []
+    most, packs = _SMALL if any(map(placement.may_be_sharded, matrices.values())) else MOST_ROWS, []
     for group in _groups(matrices, lambda matrix: matrix.size, most):
         parts = _alike(group, lambda name: (kind(name), name if matrices[name].size > _SMALL else None))
         names = [name for part in parts for name in part]

@@ -9,7 +9,7 @@ import jax.extend.random
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._checks import check_table_length, with_default_promotion
 from kfac_jax_port._rows.access import by_segment, integers, representatives, widen, write_rows
 from kfac_jax_port._trees import working_dtype
 
@@ -72,8 +72,9 @@ class RowSparse(metaclass=_NamesRemedy):
                 f"`rows` has shape {rows.shape}, which does not start with the shape of `ids`, "
                 f"{ids.shape}. Give one row for each id."
             )
-        if not 0 < num_rows < 2**31:
-            raise ValueError(f"`num_rows` is {num_rows}. Give a table of 1 to 2**31 - 1 rows.")
+        if num_rows < 1:
+            raise ValueError(f"`num_rows` is {num_rows}. Give a table of at least one row.")
+        check_table_length("The table", num_rows)
         self._ids = _wrapped(widen(ids, num_rows))
         self.rows = rows.reshape(ids.size, *rows.shape[ids.ndim :])
         self.num_rows = num_rows

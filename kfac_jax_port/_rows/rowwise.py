@@ -162,7 +162,9 @@ def _read(call: Call, counts: dict[str, int], starts: dict[Any, Value]) -> _Resu
 
 
 def _resized(array: jax.Array, count: int) -> Any:
-    """Its type with `count` rows. It keeps what `shard_map` and an explicit mesh put into a type."""
+    """Its type with `count` rows. It keeps a weak type, and what `shard_map` and an explicit mesh add."""
     if len(array) == count:
         return array
-    return jax.eval_shape(lambda x: jnp.broadcast_to(x.sum(0, dtype=x.dtype), (count, *x.shape[1:])), array)
+    shape = (count, *array.shape[1:])
+    resized = jax.eval_shape(lambda x: jnp.broadcast_to(x.sum(0, dtype=x.dtype), shape), array)
+    return resized.update(weak_type=jax.typeof(array).weak_type)

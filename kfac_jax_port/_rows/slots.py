@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_jax_port._checks import MOST_ROWS
 from kfac_jax_port._placement import Spread
 from kfac_jax_port._rows import exchange
 from kfac_jax_port._rows.merging import first_occurrence
 from kfac_jax_port._rows.tiling import Tiling
-
-MOST_IDS = 2**31 - 1
 
 Ids = Mapping[str, jax.Array]  # by table; its length stands for no row
 
@@ -47,7 +46,7 @@ class Search:
         self.asked = list(itertools.accumulate(map(len, asked), initial=border))
         if ids:
             *starts, bound = itertools.accumulate(ends, initial=0)
-            both = self.tiling.pad(list(ids.values()), MOST_IDS) + asked
+            both = self.tiling.pad(list(ids.values()), MOST_ROWS) + asked
             keys = shifted(both, ends * 2, starts * 2, bound)
             if axes:
                 places = jnp.arange(len(keys), dtype=jnp.int32)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._checks import check_table_length
 from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, REMAT
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
@@ -215,6 +216,8 @@ def trace(
         if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
             raise TypeError(f"Parameter {name!r} is complex. Store its real and imaginary parts apart.")
         placement.check_on_device(f"Parameter {name!r}", leaf)
+        if is_trainable(leaf):
+            check_table_length(f"Parameter {name!r}", max(jax.typeof(leaf).shape, default=0))
     data, axis_name = Split.of(batch), None if axis_name == () else axis_name
     aux: list[Split] = []
 

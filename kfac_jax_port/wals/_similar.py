@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from .. import _placement as placement
-from .._checks import with_default_promotion
+from .._checks import check_table_length, with_default_promotion
 from ._chunks import einsum, take
 from ._factors import Factors
 from ._inputs import candidate_mask, count, one_or_more_ids
@@ -57,6 +57,7 @@ def similar(
     if isinstance(vectors, Factors):
         raise TypeError("vectors is a wals.Factors. Pass factors.cols for items, or factors.rows for users.")
     table = jnp.asarray(vectors)
+    check_table_length("vectors", max(table.shape, default=0))
     if table.ndim != 2 or 0 in table.shape:
         raise ValueError(f"vectors has shape {table.shape}; it needs two axes, neither of them empty.")
     if not jnp.issubdtype(table.dtype, jnp.floating):
