@@ -118,7 +118,7 @@ def test_a_power_takes_a_prefix_and_refuses_a_bias_with_its_own_damping(both):
     assert np.isnan(jax.jit(own.power)(v, 0.3, damping)["dense"]["bias"]).all()
 
 
-def test_a_bias_may_have_a_flat_prior_and_a_singular_rest_gives_nan():
+def test_a_bias_may_have_a_flat_prior():
     params, x = {"kernel": normal(0, 3, 2), "bias": normal(1, 2)}, normal(2, 7, 3)
 
     def of(x):
@@ -133,9 +133,48 @@ def test_a_bias_may_have_a_flat_prior_and_a_singular_rest_gives_nan():
     solved = of(x).solve(params, {"kernel": 2.0, "bias": 0.0})
     np.testing.assert_allclose(np.vstack([solved["kernel"], solved["bias"]]), ridge, atol=1e-5)
     singular = of(x.at[:, 0].set(0))
-    assert np.isnan(singular.solve(params, {"kernel": 0.0, "bias": 2.0})["bias"]).all()
     undamped = jax.jit(singular.solve)(params, {"kernel": 0.0, "bias": 0.0})
     chex.assert_trees_all_close(undamped, singular.solve(params), rtol=1e-5)
+
+
+FEATURES = {
+    "independent": lambda x: x,
+    "dead": lambda x: x.at[:, 0].set(0),
+    "repeated": lambda x: x.at[:, 0].set(x[:, 1]),
+    "constant": lambda x: x.at[:, 0].set(2),
+    "both": lambda x: x.at[:, 0].set(2).at[:, 1].set(0),
+}
+
+
+def _classifier_loss(params, batch):
+    """With a `squares` of 0, moving all logits alike changes nothing, so the output factor is singular."""
+    logits = batch["x"] @ params["kernel"] + params["bias"]
+    entropy = kj.losses.softmax_cross_entropy_with_integer_labels(logits, np.arange(7) % 2)
+    return entropy.sum() + batch["squares"] * kj.losses.l2_loss(logits).sum()
+
+
+@jax.jit
+def _under_two_priors(batch, damping):
+    params = {"kernel": 0.3 * normal(0, 3, 2), "bias": normal(1, 2)}
+    own, unravel = kj.fisher(_classifier_loss, params, batch, estimator="exact"), ravel_pytree(params)[1]
+    inverse = jax.vmap(lambda v: ravel_pytree(own.solve(unravel(v), damping))[0])(jnp.eye(8))
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    draws = jax.vmap(lambda key: ravel_pytree(own.sample(key, damping))[0])(keys)
+    return own.to_dense(), inverse, draws.T @ draws / len(draws), own.logdet(damping)
+
+
+@pytest.mark.parametrize("squares", [0.0, 1.0])
+@pytest.mark.parametrize(("kernel", "bias"), [(0.0, 3.0), (3.0, 0.0), (0.0, 0.0)])
+@pytest.mark.parametrize("features", FEATURES)
+def test_a_singular_block_with_a_flat_prior_gets_the_pseudo_inverse(features, kernel, bias, squares):
+    batch = {"x": FEATURES[features](normal(2, 7, 3)), "squares": squares}
+    matrix, inverse, covariance, logdet = _under_two_priors(batch, {"kernel": kernel, "bias": bias})
+    matrix = np.float64(matrix) + np.diag([bias] * 2 + [kernel] * 6)
+    expected, values = np.linalg.pinv(matrix, 1e-5), np.linalg.eigvalsh(matrix)
+    np.testing.assert_allclose(inverse, expected, atol=1e-4 * expected.max())
+    np.testing.assert_allclose(covariance, expected, atol=0.04 * expected.max())
+    is_singular = values[0] < 1e-5 * values[-1]
+    np.testing.assert_allclose(logdet, -np.inf if is_singular else np.log(values).sum(), atol=1e-3)
 
 
 def test_results_have_the_parameters_tree_with_zeros_and_none_for_what_is_not_trained():
