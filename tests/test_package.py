@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "_fisher": BELOW_RULES | {"_rules", "_serialization"},
     "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
     "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_optimizer"},
-    "linen": {"_bag", "_extra_args"},
+    "linen": {"_bag", "_extra_args", "_trees"},
     "keras": {"_checkpoints", "_optimizer", "_rows", "_tracing", "_trees"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }
