@@ -2,6 +2,7 @@
 
 import contextlib as _contextlib
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from kfac_jax_port import losses, sparse, wals
@@ -59,10 +60,14 @@ def __getattr__(name: str) -> _typing.Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _register_with_keras(_: _typing.Any) -> None:
+def _register_with_keras(module: _typing.Any) -> None:
     """Keras's `load_model` imports nothing, so it must know our classes already."""
     with _contextlib.suppress(ImportError):  # another Keras must still import; `kj.keras` then raises this
-        __getattr__("keras")
+        adapter = __getattr__("keras")
+        if getattr(adapter, "keras", module) is not module:  # `set_backend` has imported Keras anew
+            for name in [name for name in _sys.modules if name.startswith(f"{adapter.__name__}.")]:
+                del _sys.modules[name]
+            _importlib.reload(adapter)
 
 
 _when_imported("keras", _register_with_keras)

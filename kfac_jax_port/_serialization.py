@@ -11,13 +11,12 @@ from typing import Any
 
 
 def when_imported(name: str, register: Callable[[ModuleType], None]) -> None:
-    """Calls `register` with the module of that name: now, or as soon as it has been imported."""
+    """Calls `register` with the module of that name: now if it is there, and whenever it is imported."""
     if module := sys.modules.get(name):
         register(module)
-    else:
-        _finder.waiting.setdefault(name, []).append(register)
-        if _finder not in sys.meta_path:
-            sys.meta_path.insert(0, _finder)
+    _finder.waiting.setdefault(name, []).append(register)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
 class _Finder:

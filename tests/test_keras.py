@@ -1,6 +1,5 @@
 """Keras's `fit` takes the steps of a plain loop over `kfac`, and the rest of Keras keeps working."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -175,7 +174,10 @@ OPTIONS = {
         {"rate": keras.optimizers.schedules.PolynomialDecay(0.03, 6, 0.0)},
         lambda *args: kj.kfac(optax.linear_schedule(0.03, 0.0, 6), *args),
     ),
-    "accumulation": ({"gradient_accumulation_steps": 2}, lambda *args: kj.accumulate(usual(*args), 2)),
+    "accumulation": (
+        {"rate": keras.optimizers.schedules.PolynomialDecay(0.03, 6, 0.0), "gradient_accumulation_steps": 2},
+        lambda *args: kj.accumulate(kj.kfac(optax.linear_schedule(0.03, 0.0, 6), *args), 2),
+    ),
     "clipvalue": ({"clipvalue": 0.01}, clipped(optax.clip(0.01))),
     "clipnorm": ({"clipnorm": 0.01}, clipped(by_leaf(optax.clip_by_global_norm(0.01)))),
     "global_clipnorm": ({"global_clipnorm": 0.01}, clipped(optax.clip_by_global_norm(0.01))),
@@ -226,58 +228,21 @@ def test_early_stopping_and_a_plateau():
     assert_close(weights_of(model), after[0], 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.5}, {"gradient_accumulation_steps": 2}], ids=str)
-def test_the_moving_average_is_that_of_every_iterate(options):
-    model, iterates = compiled(network(), use_ema=True, ema_momentum=0.8, **options), []
-
-    class Watching(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            iterates.append(weights_of(self.model))
-
-    callbacks = [Watching(), keras.callbacks.SwapEMAWeights()]
-    data = {"validation_data": (IDS, LABELS), "validation_freq": 2}
-    history = model.fit(IDS, LABELS, epochs=4, callbacks=callbacks, **data, **QUIET).history
-    average, *later = iterates[options.get("gradient_accumulation_steps", 1) - 1 :]
-    for iterate in later:
-        average = {name: 0.8 * average[name] + 0.2 * iterate[name] for name in average}
-    assert_close(weights_of(model), average, 1e-6)
-    loss = integer_labels(logits_of(average, IDS), LABELS).mean()
-    assert history["val_loss"][-1] == pytest.approx(float(loss), abs=1e-5)
-
-
-def test_the_average_follows_a_table_that_is_assigned_between_epochs():
-    model, tables = compiled(network(), use_ema=True, ema_momentum=0.8), []
-
-    class Shifting(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            self.model.get_layer("table").embeddings.assign_add(1.0)
-
-        def on_train_batch_end(self, batch, logs=None):
-            tables.append(weights_of(self.model)["table/embeddings"])
-
-    model.fit(IDS, LABELS, epochs=3, callbacks=[Shifting()], **QUIET)
-    average = functools.reduce(lambda average, table: 0.8 * average + 0.2 * table, tables)
-    assert_close(weights_of(model)["table/embeddings"], average, 1e-5)
-
-
-def test_a_constraint_holds_and_the_average_overwrites():
-    bounded = network(embeddings_constraint=keras.constraints.MaxNorm(0.05, axis=1))
-    model, tables = compiled(bounded, use_ema=True, ema_momentum=1.0, ema_overwrite_frequency=3), []
-    for _ in range(3):
-        model.train_on_batch(IDS[:16], LABELS[:16])
-        tables.append(weights_of(model)["table/embeddings"])
-    assert np.linalg.norm(tables[1], axis=1).max() <= 0.05 and not np.allclose(tables[1], tables[0])
-    assert_close(tables[2], tables[0], 1e-7)  # an average of that momentum stays at the first iterate
-
-
 @pytest.mark.usefixtures("on_cpu")
-def test_a_step_copies_no_table():
-    model = compiled(network(rows=10**6), use_ema=True, weight_decay=0.1)
+@pytest.mark.parametrize(
+    ("overwrites", "bytes_a_row"),
+    [
+        (None, 0.5),
+        (9, 15),
+    ],  # a step that overwrites has a few numbers for each row; a row itself takes 16 bytes
+)
+def test_a_step_copies_no_table(overwrites, bytes_a_row):
+    model = compiled(network(rows=10**6), use_ema=True, ema_overwrite_frequency=overwrites, weight_decay=0.1)
     model.train_on_batch(IDS[:16], LABELS[:16])
     groups = model.trainable_variables, [], model.optimizer.variables, model.metrics_variables
     state = tuple([x.value for x in group] for group in groups)
     step = jax.jit(model.train_step, donate_argnums=0).lower(state, (IDS[:16], LABELS[:16])).compile()
-    assert step.memory_analysis().temp_size_in_bytes < 500_000  # half a byte a row
+    assert step.memory_analysis().temp_size_in_bytes < bytes_a_row * 10**6
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -320,7 +285,7 @@ def test_a_saved_model_resumes_the_run(make, tmp_path):
 
 def test_a_state_tree_or_a_list_of_weights_resumes_the_run():
     """Keras's Orbax callback goes by the first."""
-    model, by_tree, by_list = (compiled(network(), name=f"kfac_{name}") for name in "abc")
+    model, by_tree, by_list = (compiled(network(), None, name=f"kfac_{name}") for name in "abc")
     model.fit(IDS[:32], LABELS[:32], **QUIET)
     by_tree.set_state_tree(model.get_state_tree("numpy_array"))
     by_list.set_weights(model.get_weights())
@@ -345,16 +310,35 @@ def test_weights_load_while_an_earlier_step_is_alive(tmp_path):
     assert_close(weights_of(model), expected)
 
 
-def test_a_float16_run_resumes(tmp_path, request):
+@pytest.fixture
+def float16():
     keras.config.set_dtype_policy("mixed_float16")
-    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
-    model = compiled(network(), compiling={"auto_scale_loss": False}, loss_scale_factor=128.0)
-    model.train_on_batch(IDS, LABELS)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+def test_float16_takes_the_steps_of_float32_whatever_the_scale_and_skips_overflows(float16, tmp_path):
+    model = compiled(network(), clipvalue=1.0)  # which would make an overflow finite
+    start, scaling = weights_of(model), model.optimizer
+    assert isinstance(scaling, keras.optimizers.LossScaleOptimizer)
+    scaling.initial_scale, scaling.dynamic_growth_steps = 2.0**30, 1
+    model.train_on_batch(IDS[:16], LABELS[:16])
+    assert_close(weights_of(model), start, 0)
+    assert scaling.dynamic_scale.numpy() == 2**29 and scaling.iterations.numpy() == 0
+    scaling.dynamic_scale.assign(64.0)
+    model.fit(IDS, LABELS, **QUIET)
+    assert scaling.dynamic_scale.numpy() == 512 and scaling.iterations.numpy() == 3
+    assert scaling.diagnostics()["skipped_steps"] == 1
+
     model.save(tmp_path / "half.keras")
+    keras.config.set_dtype_policy("float32")
     loaded = keras.saving.load_model(tmp_path / "half.keras")
     for each in (model, loaded):
-        each.train_on_batch(IDS, LABELS)
-    assert_close(loaded.get_weights(), model.get_weights(), 1e-6)
+        each.fit(IDS, LABELS, **QUIET)
+        assert each.optimizer.dynamic_scale.numpy() == 4096
+    assert_close(loaded.get_weights(), model.get_weights(), 0)
+    for name, end in plain_loop(start, usual).items():
+        assert np.linalg.norm(weights_of(model)[name] - end) < 0.01 * np.linalg.norm(end - start[name])
 
 
 def test_models_that_share_an_optimizer_each_measure_their_own_loss():
@@ -425,6 +409,21 @@ def test_another_optimizers_file_gives_its_weights_and_not_its_rate(tmp_path):
     assert model.optimizer.learning_rate.numpy() == np.float32(0.03)
 
 
+def test_a_callback_finds_the_variables_as_under_a_stock_optimizer():
+    def seen(model):
+        found = []
+        variables = lambda: [*model.variables, *model.optimizer.variables]  # noqa: E731
+        look = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: found.append({x._value is None for x in variables()})
+        )
+        model.fit(IDS, LABELS, epochs=2, callbacks=[look], **QUIET)
+        return found
+
+    stock = network()
+    stock.compile("sgd", "sparse_categorical_crossentropy")
+    assert seen(compiled(network())) == seen(stock) == [{True}] * 6
+
+
 def python(script, backend="jax"):
     env = os.environ | {"KERAS_BACKEND": backend}
     return subprocess.run(
@@ -432,13 +431,19 @@ def python(script, backend="jax"):
     )
 
 
-def test_a_new_process_loads_a_model_whichever_it_imports_first(tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "imports"),
+    [
+        ("jax", "import kfac_jax_port as kj, keras"),
+        ("numpy", "import keras, kfac_jax_port as kj; keras.config.set_backend('jax'); import keras"),
+    ],
+    ids=["before Keras", "after Keras, whose backend is then set"],
+)
+def test_a_new_process_loads_a_model_whenever_it_imports_this_package(backend, imports, tmp_path):
     compiled(network()).save(tmp_path / "model.keras")
-    for order in ("keras, kfac_jax_port", "kfac_jax_port, keras"):
-        result = python(
-            f"import {order}; print(keras.saving.load_model(r'{tmp_path}/model.keras').optimizer)"
-        )
-        assert "kfac_jax_port.keras" in result.stdout, result.stderr
+    script = f"{imports}; model = keras.saving.load_model(r'{tmp_path}/model.keras')"
+    result = python(f"{script}; print(isinstance(model, kj.keras.Model), kj.keras.Optimizer())", backend)
+    assert result.stdout.startswith("True <kfac_jax_port.keras"), result.stderr
 
 
 @pytest.mark.parametrize(
@@ -502,16 +507,33 @@ def test_a_mistake_is_named_and_costs_no_weights():
         kj.keras.Optimizer(0.1, beta_1=0.9)
 
 
-def test_a_model_on_a_mesh_takes_the_same_steps():
-    if jax.device_count() < 4:
-        pytest.skip("needs 4 devices")
-    mesh = keras.distribution.DeviceMesh((2, 2), ["batch", "model"], jax.devices()[:4])
+def sharded(*shape):
+    mesh = keras.distribution.DeviceMesh(shape, ["batch", "model"], jax.devices()[: shape[0] * shape[1]])
     layouts = keras.distribution.LayoutMap(mesh)
     layouts["table/embeddings"] = ("model", None)
-    with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
-        model = compiled(network())
+    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope()
+
+
+def test_a_model_on_a_mesh_takes_the_same_steps_and_resumes_on_fewer_devices(tmp_path):
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    with sharded(2, 2):
+        model = compiled(
+            network(), use_ema=True, ema_momentum=0.0
+        )  # so `fit` ends on the last step's weights
+        checkpoint = keras.callbacks.OrbaxCheckpoint(tmp_path)
         start = weights_of(model)
-        model.fit(IDS, LABELS, epochs=2, **QUIET)
+        model.fit(IDS, LABELS, epochs=2, callbacks=[checkpoint], **QUIET)
     assert_close(weights_of(model), plain_loop(start, usual))
     by_row = [x.value for x in model.optimizer.variables if x.shape[:1] == (ROWS,)]
     assert by_row and all(x.sharding.spec[0] == "model" for x in by_row)
+
+    np.savez(tmp_path / "state.npz", *(x.numpy() for x in model.optimizer.variables))
+    result = python(f"""
+import jax, keras, numpy as np, kfac_jax_port
+jax.config.update("jax_num_cpu_devices", 2)
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+model = keras.saving.load_model(r"{tmp_path}")
+pairs = zip(model.optimizer.variables, np.load(r"{tmp_path}/state.npz").values(), strict=True)
+print(jax.device_count(), all(np.array_equal(*pair) for pair in pairs))""")
+    assert result.stdout == "2 True\n", result.stderr

@@ -14,7 +14,7 @@ from kfac_jax_port._tracing import marks
 
 @contextlib.contextmanager
 def marked() -> Iterator[None]:
-    """Reaches the losses that a `compute_loss` calls too, which wrapping those of `compile` would not."""
+    """Marks Keras's usual losses while it lasts, including those that a `compute_loss` calls."""
     wrapper: Any = keras.losses.MeanSquaredError.__base__  # of every loss that is made from a function
     plain = wrapper.call
 
@@ -69,5 +69,5 @@ def _sparse(y_true: Any, y_pred: Any, from_logits: bool = False, axis: int = -1,
 
 
 def _clipped(chances: jax.Array) -> jax.Array:
-    """As Keras clips them."""
+    """Keeps probabilities as far from 0 and 1 as Keras's losses do."""
     return jnp.clip(chances, keras.config.epsilon(), 1 - keras.config.epsilon())

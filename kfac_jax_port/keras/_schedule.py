@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 
 from kfac_jax_port._optimizer.rates import Schedule
@@ -29,19 +30,28 @@ class Untuned(keras.optimizers.schedules.LearningRateSchedule):
         return [steps, self.scale, start, steps_per_epoch]
 
     def plan(self, steps: float, start: float = 0.0, steps_per_epoch: float = math.inf) -> None:
-        """Sets the length, or 0 for none; the step at which it begins; and the length of an epoch."""
+        """Sets the length, or 0 for none; the batches that came before it; and the length of an epoch."""
         self.numbers.assign(self._numbers(steps, start, steps_per_epoch))
 
-    def value(self) -> tuple[Schedule, jax.Array]:
-        """The schedule, and the steps of an epoch: infinite if the data does not repeat."""
+    def skip(self, is_skipped: jax.Array) -> None:
+        """Moves on by a batch that the optimizer does not count, so that the rate still ends with the run."""
         steps, scale, start, steps_per_epoch = self.numbers.value
+        self.numbers.assign(jnp.stack([steps, scale, start - (is_skipped & (steps > 0)), steps_per_epoch]))
+
+    def position(self, batches: jax.Array, batches_per_step: int) -> jax.Array:
+        """Returns the steps since its start, when the optimizer has counted so many batches."""
+        return (batches - self.numbers.value[2].astype(batches.dtype)) // batches_per_step
+
+    def value(self, start: Any = 0) -> tuple[Schedule, jax.Array]:
+        """Returns the schedule from step `start`, and an epoch's steps: infinite if no data repeats."""
+        steps, scale, _, steps_per_epoch = self.numbers.value
         return Schedule(steps, scale, start), steps_per_epoch
 
-    def __call__(self, step: Any) -> jax.Array:
-        return self.value()[0](keras.ops.convert_to_tensor(step))
+    def __call__(self, position: Any) -> jax.Array:
+        return self.value()[0](keras.ops.convert_to_tensor(position))
 
     def get_config(self) -> dict[str, Any]:
-        """As in Keras."""
+        """Returns the arguments that make this schedule again."""
         return {"steps": self.steps, "scale": self.scale, "follows_fit": self.follows_fit}
 
 
@@ -61,16 +71,17 @@ class FitLength(keras.callbacks.Callback):
         self._may_stop_early, self._repeats = may_stop_early, repeats
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer, epochs = self.model.optimizer, self.params["epochs"]
-        self._first_step, batches = int(optimizer.iterations), self.params["steps"] or 0
-        epoch = batches / (optimizer.gradient_accumulation_steps or 1)
+        self._optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        self._first_step = int(self._optimizer.iterations)
+        epochs, batches = self.params["epochs"], self.params["steps"] or 0
+        epoch = batches / (self._optimizer.gradient_accumulation_steps or 1)
         steps_per_epoch = max(epoch, 1) if epoch and epochs > 1 and self._repeats else math.inf
         if epoch and not self._may_stop_early:
-            start = self._first_step - int(self._initial_epoch * epoch)
+            start = int(self._optimizer._iterations) - self._initial_epoch * batches
             self._schedule.plan(math.ceil(epochs * epoch), start, steps_per_epoch)
         else:
             self._schedule.plan(0, 0, steps_per_epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._repeats and not self.params["steps"] and epoch == self._initial_epoch + 1:
-            self._schedule.plan(0, 0, max(int(self.model.optimizer.iterations) - self._first_step, 1))
+            self._schedule.plan(0, 0, max(int(self._optimizer.iterations) - self._first_step, 1))

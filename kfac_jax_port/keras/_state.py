@@ -16,12 +16,16 @@ PREFIX = "kfac_"  # of the variables' names, before their numbers
 
 
 class State:
-    """Its structure depends on a batch. So it is empty, or as it was stored, until the next step."""
+    """K-FAC's state. Its structure depends on a batch, so it is empty, or as stored, until the next step."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []  # of the trained weights. Stored ones stay, as Keras numbers layers anew
+        self.weights: list[keras.Variable] = []  # those that are trained
+        self.names: list[str] = []  # their paths. Stored ones stay, as Keras numbers layers anew
         self.variables: list[keras.Variable] = []  # JSON of the names and the leaves' paths; the leaves
         self.structure: Any = None
+
+    def follow(self, weights: Sequence[keras.Variable]) -> None:
+        self.weights, self.names = list(weights), unique([weight.path for weight in weights])
 
     def settle(self, like: PyTree) -> None:
         """Takes on the structure of `like`, and its values unless it has some."""
@@ -42,13 +46,13 @@ class State:
         self.variables, self.structure = _variables([header, *leaves]), jax.tree.structure(like)
 
     def fits(self, arrays: Sequence[Any]) -> bool:
-        """Whether they are the variables of a state, and for as many weights as this one."""
-        is_ours = len(arrays) and np.asarray(arrays[0]).dtype == np.uint8
+        """Says whether `arrays` are the variables of a state, and for as many weights as this one."""
+        is_ours = len(arrays) and np.dtype(arrays[0].dtype) == np.uint8
         return bool(is_ours) and len(_read(arrays[0])["names"]) == len(self.names)
 
     def open(self, arrays: Sequence[Any]) -> None:
         self.names, self.structure = _read(arrays[0])["names"], None
-        self.variables = _variables([np.asarray(array) for array in arrays])
+        self.variables = _variables([x if _spans_processes(x) else np.asarray(x) for x in arrays])
 
     def value(self) -> PyTree:
         return self.structure.unflatten(variable.value for variable in self.variables[1:])
@@ -56,6 +60,33 @@ class State:
     def assign(self, state: PyTree) -> None:
         for variable, leaf in zip(self.variables[1:], jax.tree.leaves(state), strict=True):
             variable.assign(leaf)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Placing(dict):  # type: ignore[type-arg]
+    """A state tree's optimizer variables, which has a sharding for those that do not exist yet.
+
+    Keras restores each array of an Orbax checkpoint with the sharding of `tree.get(key)`. Without one, Orbax
+    would look for the devices that stored it. The first step gives each array its final sharding.
+    """
+
+    def __init__(self, variables: dict[str, Any], sharding: jax.sharding.Sharding) -> None:
+        super().__init__(variables)
+        self.sharding = sharding
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key, Placing({}, self.sharding) if default is None else default)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.DictKey, Any]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[str, ...], values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(keys, values, strict=True))
+
+
+def _spans_processes(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
 
 
 def _read(header: Any) -> Any:
@@ -72,7 +103,7 @@ def _variables(arrays: Sequence[Any]) -> list[keras.Variable]:
 
 
 def unique(paths: Sequence[str]) -> list[str]:
-    """Keras lets weights share a path. K-FAC keeps its state by name."""
+    """Returns a distinct name for each path, as Keras lets weights share one."""
     names: dict[str, None] = {}
     for name in paths:
         while name in names:
