@@ -14,6 +14,7 @@ nav:
       - Factor a matrix: wals.md
       - Use the curvature: fisher.md
       - Save and resume: checkpoints.md
+      - Serve and export: serving.md
   - Reference:
       - API: api.md
       - Layers and blocks: layers.md
