@@ -7,6 +7,8 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import kfac_jax_port as kj
 from tests.support import cross_entropy, densify, make_step, normal, train
@@ -149,15 +151,82 @@ def test_row_sparse_gradients_of_any_lengths_give_their_mean(jit):
         np.testing.assert_allclose(result.to_dense(), sum(map(densify, parts)) / 3, atol=1e-6)
 
 
-def test_rows_beyond_the_room_of_an_update_are_not_lost():
-    """Built anew for each call, the transformation has seen no longer gradient than the present one."""
-    table, total = jnp.zeros((50, 1)), 0
-    state = kj.accumulate(optax.identity(), 2).init(table)
-    for ids in (np.arange(9), np.array([20]), np.full(9, 30), np.full(9, 30)):
-        gradient = kj.RowSparse(ids, np.ones((len(ids), 1)), 50)
-        result, state = kj.accumulate(optax.identity(), 2).update(gradient, state)
-        total += result.to_dense()[:, 0]
-    np.testing.assert_array_equal(total, np.bincount([*range(9), 20, *[30] * 18], minlength=50) / 2)
+@pytest.fixture
+def forgettable(monkeypatch):
+    """A list of the jitted functions that `jax.clear_caches` clears. The rest need not compile again."""
+    functions = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: [function.clear_cache() for function in functions])
+    return functions
+
+
+MOMENTUM = kj.lazy(optax.trace(0.5))
+MICROBATCH = st.tuples(st.sampled_from([0, 2, 9, "dense"]), st.integers(0, 99), st.booleans())
+
+
+@settings(max_examples=6)
+@given(parts=st.lists(MICROBATCH, min_size=4, max_size=8))
+@example(parts=[(length, seed, True) for seed, length in enumerate([2, 9, 9, 2, "dense", 2, 2, 0])])
+@example(parts=[(2, 0, True), (2, 1, True), ("dense", 2, False), (2, 3, True), (9, 4, True), (0, 5, False)])
+def test_any_lengths_forms_and_order_give_lazy_momentum_on_the_joined_batch(forgettable, parts):
+    """Each part is a length or "dense", a seed, and whether its call is jitted. The oracle is NumPy."""
+    tx, table = kj.accumulate(MOMENTUM, 2), jnp.zeros((50, 2))
+    state, jitted = tx.init(table), jax.jit(tx.update)
+    forgettable[:] = [jitted]
+    velocity, total, touched = np.zeros((50, 2)), np.zeros((50, 2)), np.zeros((50, 1), bool)
+    for call, (length, seed, is_jitted) in enumerate(parts):
+        rng = np.random.default_rng(seed)
+        ids = np.arange(50) if length == "dense" else rng.integers(0, 50, length)
+        rows = rng.normal(size=(len(ids), 2)).astype("float32")
+        gradient = jnp.asarray(rows) if length == "dense" else kj.RowSparse(ids, rows, 50)
+        update, state = (jitted if is_jitted else tx.update)(gradient, state, table)
+        np.add.at(total, ids, rows)
+        touched[ids], expected = True, 0
+        if call % 2:
+            velocity = np.where(touched, 0.5 * velocity + total / 2, velocity)
+            expected, total[:], touched[:] = velocity * touched, 0, False
+        np.testing.assert_allclose(densify(update), expected, atol=1e-6)
+
+
+def test_kfac_takes_the_joined_step_when_a_short_microbatch_is_traced_first_and_follows_a_dense_one():
+    """The short one's examples weigh more in the mean of the losses."""
+
+    def loss(table, batch):
+        ids, weights = batch
+        return (weights[:, None] * kj.losses.l2_loss(table[ids] - 1)).mean()
+
+    rng, sizes = np.random.default_rng(0), [2, 8, 8, 2, 8, 2]
+    batches = [(rng.integers(0, ROWS, size, "int32"), np.ones(size, "float32")) for size in sizes]
+    large, table = kj.kfac(0.03, loss, batches[0], estimator="exact"), normal(0, ROWS, 2)
+    tx = kj.accumulate(large, 2)
+    steps, ours = {2: make_step(tx, loss, sparse=True), 8: make_step(tx, loss)}, (table, tx.init(table))
+    for batch in batches:
+        ours = steps[len(batch[0])](*ours, batch)[:2]
+    weighted = joined([(ids, weights * 5 / len(ids)) for ids, weights in batches], 2)
+    np.testing.assert_allclose(ours[0], train(large, loss, table, weighted, sparse=True)[0], atol=2e-6)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_new_accumulate_ends_a_restored_step_with_all_its_rows(dense):
+    table, first = jnp.zeros((50, 1)), kj.RowSparse(np.arange(9), np.ones((9, 1)), 50)
+    tx, last = kj.accumulate(optax.identity(), 2), kj.RowSparse([20], np.ones((1, 1)), 50)
+    _, state = tx.update(first.to_dense() if dense else first, tx.init(table))
+    result, _ = kj.accumulate(optax.identity(), 2).update(last, state)
+    np.testing.assert_array_equal(result.to_dense(), (first + last).to_dense() / 2)
+
+
+def test_a_step_that_cannot_compile_again_loses_no_row_and_keeps_none_waiting_for_ever():
+    """Built inside the loop, the transformation has seen no longer gradient than the present one."""
+
+    def step(state, ids):
+        for part in (ids[:18], ids[18:]):
+            gradient = kj.RowSparse(part, jnp.ones((len(part), 1)), 50)
+            result, state = kj.accumulate(optax.identity(), 2).update(gradient, state)
+        return state, 2 * result.to_dense()[:, 0]
+
+    ids = np.random.default_rng(0).integers(0, 50, (300, 20))
+    state, results = jax.lax.scan(step, kj.accumulate(optax.identity(), 2).init(jnp.zeros((50, 1))), ids)
+    np.testing.assert_array_equal(results.sum(0) + state.sums["params"][:, 0], np.bincount(ids.ravel()))
+    assert results[150:].any(0).all()
 
 
 def test_many_bfloat16_gradients_add_up_in_float32():

@@ -13,7 +13,8 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
-from kfac_jax_port._rows import RowSparse, is_row_sparse, representatives, take_rows, write_rows
+from kfac_jax_port._optimizer.touched import Room, Touched
+from kfac_jax_port._rows import RowSparse, is_row_sparse, write_rows
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -24,21 +25,6 @@ from kfac_jax_port._trees import (
     shapes_of,
     working_dtype,
 )
-
-
-class Touched(NamedTuple):
-    """The rows of a sum that row-sparse gradients have added to, so that no step searches for them."""
-
-    stack: Any  # their ids, in its first `height` entries
-    height: Any
-    is_stacked: Any  # by row
-
-    @classmethod
-    def joined(cls, each: dict[str, "Touched"]) -> "Touched":
-        return cls._make({name: own[field] for name, own in each.items()} for field in range(3))
-
-    def split(self) -> dict[str, "Touched"]:
-        return {name: Touched._make(field[name] for field in self) for name in self.stack}
 
 
 class AccumulateState(NamedTuple):
@@ -72,9 +58,13 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
     drops its `batch=`, unless it is wrapped as `optax.GradientTransformationExtraArgs(x.init, x.update)`.
 
     The state holds one more copy of the parameters. A `RowSparse` gradient touches only its own rows of that.
-    Give a table's gradient in one form, dense or row-sparse, for all microbatches of a step. A
-    row-sparse update has room for `every` times the longest gradient that was traced before it; any more
-    distinct rows go into the next step.
+    Microbatches may come in any order, with gradients of any length, dense or row-sparse. A row-sparse update
+    has room for `every` times the longest gradient so far, and so for the whole table after a dense one.
+    When that room has to grow, JAX's caches are cleared, so that a jitted step compiles again.
+
+    A step cannot compile again if it was compiled ahead of time, and a new `accumulate` knows of no earlier
+    gradient. So lower the longest microbatch first, and call `accumulate` once, outside the jitted step and
+    `inject_hyperparams`. Rows that find no room stay in the sum for a later step.
 
     Args:
         tx: Any transformation or chain. `lazy` belongs inside.
@@ -92,7 +82,7 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
     check_range("every", every, 1, 2**31 - 1)
     check_whole("every", every)
     inner, every = with_extra_args(tx), int(every)
-    longest: dict[str, int] = {}  # of each table's gradients so far, as the last of a step may be short
+    room = Room(every)
 
     @with_default_promotion
     def init(params: PyTree) -> AccumulateState:
@@ -109,7 +99,7 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
             return AccumulateState._make([0, 0, 0, 0, inner_state])
         own = {name: leaf for name, leaf in named(params).items() if is_trainable(leaf)}
         sums = {name: placement.zeros_like(x, working_dtype(jax.typeof(x).dtype)) for name, x in own.items()}
-        touched = Touched.joined({name: _untouched(own[name]) for name in own if sums[name].ndim})
+        touched = Touched.joined({name: Touched.start(own[name]) for name in own if sums[name].ndim})
         counters = (jnp.zeros((), jnp.int32) for _ in range(2))
         return AccumulateState._make(
             [*placement.replicate_unplaced([*counters, sums, touched], own), inner_state]
@@ -120,30 +110,23 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
         updates: PyTree, state: AccumulateState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, AccumulateState]:
         grads = _checked(updates, state, extra_args)
-        for name in (name for name in grads if is_row_sparse(grads[name])):
-            longest[name] = max(longest.get(name, 0), len(grads[name].rows))
-        room = tuple((name, every * entries) for name, entries in longest.items())
+        added, usable = _added(state._replace(inner_state=None), grads)
+        rooms = room.for_step(grads, added.touched.height)
 
         def run(updates: PyTree, inner_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             return inner.update(updates, inner_state, params, **extra_args)
 
         def step(state: AccumulateState) -> tuple[PyTree, AccumulateState]:
-            means, rest = _emptied(state._replace(inner_state=None), grads, room)
+            means, rest = _emptied(state._replace(inner_state=None), grads, rooms)
             results, inner_state = run(replace(updates, means, is_row_sparse), state.inner_state)
             return results, rest._replace(inner_state=inner_state)
 
-        added, usable = _added(state._replace(inner_state=None), grads)
         state = added._replace(
             inner_state=_tallied(functools.partial(run, updates), state.inner_state, usable)
         )
         return _step_if(state.summed_microbatches >= every, step, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _untouched(table: Any) -> Touched:
-    stack, is_stacked = (placement.row_zeros(table, table.shape[:1], x, True) for x in (jnp.int32, jnp.int8))
-    return Touched(stack, jnp.zeros((), jnp.int32), is_stacked)
 
 
 def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
@@ -172,48 +155,33 @@ def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.
             ids = jnp.where(usable, gradient.ids, gradient.num_rows)
             sums[name] = write_rows(state.sums[name], ids, gradient.rows, add=True)
             specs = jax.tree.map(placement.spec_of, touched[name])
-            touched[name] = placement.auto_sharded(_pushed, touched[name], ids, specs=specs)
+            touched[name] = placement.auto_sharded(Touched.with_rows, touched[name], ids, specs=specs)
         else:
             sums[name] = state.sums[name] + jnp.where(usable, gradient, 0).astype(state.sums[name].dtype)
+            if name in touched:
+                touched[name] = touched[name].with_all_rows(usable)
     counts = state.summed_microbatches + usable, state.dropped + ~usable
     return AccumulateState(*counts, sums, Touched.joined(touched), None), usable
 
 
-def _pushed(touched: Touched, ids: jax.Array) -> Touched:
-    length = len(touched.stack)
-    is_first = representatives(ids, bound=length) == jnp.arange(len(ids))
-    new = is_first & (ids < length) & (take_rows(touched.is_stacked, ids) == 0)
-    places = jnp.where(new, touched.height + jnp.cumsum(new, dtype=jnp.int32) - 1, -1)
-    return Touched(
-        write_rows(touched.stack, places, ids, add=False),
-        touched.height + new.sum(dtype=jnp.int32),
-        write_rows(touched.is_stacked, jnp.where(new, ids, -1), new, add=False),
-    )
-
-
-@jax.jit(inline=True, static_argnames="room")
+@jax.jit(inline=True, static_argnames="rooms")
 def _emptied(
-    state: AccumulateState, like: Leaves, room: tuple[tuple[str, int], ...]
+    state: AccumulateState, like: Leaves, rooms: tuple[tuple[str, int], ...]
 ) -> tuple[Leaves, AccumulateState]:
-    """The mean gradients in the form of `like`, and the state without them.
-
-    A table's has `room` for so many rows. Any more stay in the sum, and so go into the next step.
-    """
+    """Returns the mean gradients in the form of `like`, and the state without them."""
     means, sums, touched = {}, {}, state.touched.split()
     for name, total in state.sums.items():
         if is_row_sparse(like[name]):
-            stack, height, is_stacked = touched[name]
-            places = height - 1 - jnp.arange(min(dict(room)[name], len(total)), dtype=jnp.int32)
-            ids = jnp.where(places >= 0, take_rows(stack, places), -1)
+            ids, touched[name] = touched[name].popped(dict(rooms)[name])
             rows, sums[name] = taken_out(total, ids)
             means[name] = RowSparse(
                 ids, (rows / state.summed_microbatches).astype(like[name].dtype), len(total)
             )
-            is_stacked = write_rows(is_stacked, ids, jnp.zeros_like(ids), add=False)
-            touched[name] = Touched(stack, jnp.maximum(height - len(ids), 0), is_stacked)
         else:
             means[name] = (total / state.summed_microbatches).astype(like[name].dtype)
             sums[name] = jnp.zeros_like(total)
+            if name in touched:
+                touched[name] = touched[name].emptied()
     return means, state._replace(
         summed_microbatches=jnp.zeros_like(state.summed_microbatches),
         sums=sums,
