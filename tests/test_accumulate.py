@@ -348,7 +348,7 @@ def test_a_wrong_order_of_wrappers_is_refused():
         kj.lazy(inner).update(kj.RowSparse([1], table[:1], 5), kj.lazy(inner).init(table), table)
 
 
-def test_a_table_with_a_layout_grows_between_steps():
+def test_a_table_with_a_layout_grows_between_steps_or_within_one():
     mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
     old, new = (kj.RowLayout(n, jax.NamedSharding(mesh, jax.P("x")), "modulo", shards=4) for n in (23, 30))
 
@@ -362,8 +362,7 @@ def test_a_table_with_a_layout_grows_between_steps():
 
     ids, layouts = list(np.random.default_rng(0).integers(0, 23, (4, 5))), {"items/table": (old, new)}
     (step, begun), (grown_step, like) = start(old), start(new)
-    grown = run(ids[2:], grown_step, kj.migrate(run(ids[:2], step, begun), like, layouts=layouts))[0]
     expected = old.unshard(run(ids, step, begun)[0]["items"]["table"])
-    np.testing.assert_allclose(new.unshard(grown["items"]["table"])[:23], expected, atol=1e-6)
-    with pytest.raises(ValueError, match="Finish that step"):
-        kj.migrate(run(ids[:1], step, begun), like, layouts=layouts)
+    for cut in (2, 1):
+        grown = run(ids[cut:], grown_step, kj.migrate(run(ids[:cut], step, begun), like, layouts=layouts))[0]
+        np.testing.assert_allclose(new.unshard(grown["items"]["table"])[:23], expected, atol=1e-6)

@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "_rules": BELOW_RULES,
     "_fisher": BELOW_RULES | {"_rules", "_serialization"},
     "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
-    "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_optimizer"},
+    "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_offload", "_optimizer"},
     "linen": {"_bag", "_extra_args", "_trees"},
     "keras": {"_checkpoints", "_optimizer", "_rows", "_tracing", "_trees"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},

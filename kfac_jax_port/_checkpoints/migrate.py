@@ -24,9 +24,9 @@ from kfac_jax_port._checkpoints.format_1 import from_format_1
 from kfac_jax_port._checkpoints.format_2 import from_format_2
 from kfac_jax_port._checkpoints.format_3 import from_format_3, with_empty_tally
 from kfac_jax_port._checkpoints.growth import Growth
+from kfac_jax_port._checkpoints.in_place import overwrite
 from kfac_jax_port._checkpoints.refill import refilled
 from kfac_jax_port._fisher.stored import with_newer_arrays
-from kfac_jax_port._optimizer.accumulate import AccumulateState
 from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
 
 pickles.register()
@@ -57,10 +57,11 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         like: The state from `tx.init(params)`, where `tx` may be a whole chain; or any tree that holds one,
             such as a train state. The result has its structure and its shardings. Outside K-FAC's own
             state, an array that has grown takes its new entries from `like`. A `numpy.memmap` that
-            can be written, as in the state from `offload`, is filled in place. Shapes from `jax.eval_shape`
-            will do, unless they must supply new rows. In NNX, pass `nnx.state(optimizer)`, and give the
-            result to `nnx.update`. To go from the stock `nnx.Optimizer` to ours where the model has random
-            streams, migrate its `"opt_state"` into `nnx.state(optimizer.opt_state)`.
+            can be written, as in the state from `offload`, is filled in place. Its old contents stay in a
+            temporary file beside it until all are filled, so an error or Ctrl-C changes nothing. Shapes from
+            `jax.eval_shape` will do, unless they must supply new rows. In NNX, pass `nnx.state(optimizer)`,
+            and give the result to `nnx.update`. To go from the stock `nnx.Optimizer` to ours where the model
+            has random streams, migrate its `"opt_state"` into `nnx.state(optimizer.opt_state)`.
         layouts: By a parameter's path, its `RowLayout` in `stored` and in `like`, as `(old, new)`. Each id
             then keeps its row and its state. One layout stands for both where only the devices differ, and
             None says that a parameter is in the order of the ids. A lone table needs no path. Name a tied
@@ -77,8 +78,6 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     """
     source, target = dict(parts_and_leaves(stored, lambda x: x is None)), dict(parts_and_leaves(like))
     source = with_averages_in_format_2(with_newer_arrays(source, target), target)
-    if layouts is not None:
-        _check_between_steps(source)
     values: Flat = {}
     growth = Growth(layouts)
     for root in [path[:-1] for path in target if path[-1:] == FORMAT_4]:  # each K-FAC state
@@ -98,18 +97,25 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     values |= growth.filled({path: reader.take(path, name_of(path)) for path in others}, others)
     reader.check_all_taken()
     growth.check_layouts_used()
-    leaves = [_placed(values[path], leaf, name_of(path)) for path, leaf in target.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    if layouts is not None:
+        values |= _touched_rows(values)
+    placed = {path: _placed(values[path], leaf, name_of(path)) for path, leaf in target.items()}
+    maps = {path: leaf for path, leaf in target.items() if _is_filled_in_place(leaf)}
+    result = jax.tree.unflatten(jax.tree.structure(like), (placed | maps).values())
+    overwrite({name_of(path): (leaf, placed[path]) for path, leaf in maps.items()})  # after every refusal
+    return result
 
 
-def _check_between_steps(source: Flat) -> None:
-    """`accumulate` lists the rows that it has summed by their places, which a layout would move."""
-    for path, count in source.items():
-        if path[-1:] == AccumulateState._fields[:1] and np.any(count):
-            raise ValueError(
-                f"`stored` holds {count} microbatches of an unfinished step of `accumulate`, whose rows "
-                "`layouts` cannot move. Finish that step first."
-            )
+def _touched_rows(values: Flat) -> Flat:
+    """Lists the rows that `accumulate` has summed again, from their flags, which a layout has moved."""
+    lists: Flat = {}
+    for path, flags in values.items():
+        for index in (i for i in range(len(path)) if path[i : i + 2] == ("touched", "is_stacked")):
+            stack, height = ((*path[: index + 1], field, *path[index + 2 :]) for field in ("stack", "height"))
+            if np.any(values[height]):
+                lists[stack] = np.argsort(np.asarray(flags) == 0, kind="stable").astype(np.int32)
+                lists[height] = np.asarray(flags).sum(-1, np.int32)
+    return lists
 
 
 def _check_format(source: Flat, root: Path) -> None:
@@ -148,15 +154,25 @@ def _check_dtype(value: Any, like: Any, name: str) -> None:
         )
 
 
+def _is_filled_in_place(like: Any) -> bool:
+    """A memory map is, as it may not fit in memory."""
+    return isinstance(like, np.memmap) and like.flags.writeable
+
+
 def _placed(value: Any, like: Any, name: str) -> Any:
+    """Returns `value` as an array of the kind of `like`, or else as what `like` is to be filled with."""
     if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return value
     _check_dtype(value, like, name)
-    if isinstance(like, np.memmap) and like.flags.writeable:  # it may not fit in memory
-        like[...] = value
-        return like
-    if isinstance(like, np.ndarray):
-        return np.require(np.asarray(value), like.dtype, "W")
+    if np.shape(value) != like.shape:
+        raise ValueError(
+            f"{name!r} has shape {np.shape(value)} in `stored`, and {like.shape} in `like`. Build `like` "
+            "with the model that the stored run had."
+        )
+    if _is_filled_in_place(like):
+        return np.asanyarray(value, like.dtype)
+    if isinstance(like, np.ndarray):  # a copy, or `offload` would go on to train `stored` in place
+        return like if value is like and like.flags.writeable else np.array(value, like.dtype)
     if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too
         return jnp.asarray(jax.device_get(value), like.dtype)
     return jax.device_put(value if hasattr(value, "dtype") else np.asarray(value, like.dtype), like.sharding)
