@@ -129,6 +129,7 @@ def test_a_checkpoint_between_microbatches_resumes_the_step(tmp_path):
         checkpointer.save(tmp_path / "run", run(BATCHES[: EVERY + 1]))
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "run", (model(), TX.init(model())))
+        chex.assert_trees_all_equal(kj.migrate(checkpointer.restore(tmp_path / "run"), restored), restored)
     chex.assert_trees_all_close(run(BATCHES[EVERY + 1 :], start=restored)[0], run(BATCHES)[0], atol=1e-6)
 
 
@@ -255,6 +256,32 @@ def test_temporaries_follow_neither_the_vocabulary_nor_every_microbatchs_activat
         )
 
     assert temporaries(30_000_000, 8) < 1.3 * temporaries(1_000_000, 1)
+
+
+def test_microbatches_of_one_example_tell_a_small_feature_from_a_rare_one():
+    """Within such a microbatch every feature is constant, and would be damped as if it might grow to 1."""
+
+    def loss(p, batch):
+        return kj.losses.l2_loss(batch[0] @ p["kernel"] + p["bias"], batch[1]).mean()
+
+    x = np.array(normal(0, 3, 96, 4), "float32") * np.float32([1, 0.01, 0, 0])
+    x[:, 5, 2], x[..., 3] = 0.1, 0.01  # a rare feature and a constant one
+    y, params = np.asarray(normal(1, 3, 96, 1)), {"kernel": jnp.zeros((4, 1)), "bias": jnp.zeros(1)}
+    tx = kj.kfac(0.03, loss, (x[0], y[0]), estimator="exact")
+    singles = zip(x.reshape(-1, 1, 4), y.reshape(-1, 1, 1), strict=True)
+    ours = train(kj.accumulate(tx, 96), loss, params, singles)[0]
+    chex.assert_trees_all_close(ours, train(tx, loss, params, zip(x, y, strict=True))[0], rtol=1e-3)
+
+
+def test_a_decoder_gains_outputs():
+    def loss(p, x):
+        return cross_entropy(x @ p["kernel"] + p["bias"], jnp.zeros(len(x), int)).mean()
+
+    tx = kj.accumulate(kj.kfac(0.03, loss, jnp.ones((4, 2))), 2)
+    old, new = (tx.init({"kernel": jnp.ones((2, n)), "bias": jnp.ones(n)}) for n in (3, 5))
+    grown = kj.migrate(old._replace(sums=jax.tree.map(jnp.ones_like, old.sums)), new)
+    chex.assert_trees_all_equal(grown.inner_state.tally, new.inner_state.tally)
+    assert grown.sums["kernel"].tolist() == [[1, 1, 1, 0, 0]] * 2
 
 
 def heads_loss(p, batch):

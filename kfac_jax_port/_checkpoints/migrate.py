@@ -83,7 +83,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     for root in [path[:-1] for path in target if path[-1:] == FORMAT_4]:  # each K-FAC state
         _check_format(source, root)
         own, source = below(source, root), without(source, root)
-        if below(own, FORMAT_3):
+        if below(own, FORMAT_3) or _tally_shapes(source, root) != _tally_shapes(target, root):
             source = with_empty_tally(source, target, root)
         wanted = below(target, root)
         parts = by_stack.cut(wanted)
@@ -104,6 +104,14 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     result = jax.tree.unflatten(jax.tree.structure(like), (placed | maps).values())
     overwrite({name_of(path): (leaf, placed[path]) for path, leaf in maps.items()})  # after every refusal
     return result
+
+
+def _tally_shapes(tree: Flat, root: Path) -> dict[Path, tuple[int, ...]]:
+    """Returns those of the statistics that `accumulate` is adding up for the K-FAC state at `root`."""
+    tally = below(tree, (*root[:-1], "tally", "statistics")).items()
+    return {
+        tuple(x for x in path if x != "value"): np.shape(leaf) for path, leaf in tally if leaf is not None
+    }
 
 
 def _touched_rows(values: Flat) -> Flat:

@@ -12,8 +12,9 @@ from optax.tree import cast
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._curvature.block import Block
+from kfac_jax_port._curvature.deviations import Centre
 from kfac_jax_port._curvature.estimators import Estimator, Passes, as_if_a_mean
-from kfac_jax_port._curvature.moments import Activations, OutputMoment
+from kfac_jax_port._curvature.moments import Activations, LayerMoments, OutputMoment
 from kfac_jax_port._curvature.plan import Plan
 from kfac_jax_port._tracing import Layer, Taps, Value, upstream
 from kfac_jax_port._tracing.meetings import has_forward_derivative
@@ -36,21 +37,24 @@ class Measurement(NamedTuple):
     statistics: dict[str, Any]  # by block, from `observe`
     outputs: dict[str, Any]  # and from `observe_outputs`
     noise: dict[str, Any]  # times the squared rounding error, a gradient that is all noise
+    centres: dict[str, Centre] | None  # of a microbatch, for each block with `LayerMoments` of data
 
 
 def measure(
-    plan: Plan, observers: Sequence[Observer], seed: jax.Array, true_scale: bool, part: Any = 0
+    plan: Plan, observers: Sequence[Observer], seed: jax.Array, true_scale: bool, part: Any = None
 ) -> Measurement:
     """Runs the model forward and backward, once for each estimator.
 
-    Without `true_scale`, a constant factor on the statistics does not matter, which saves some work.
+    Without `true_scale`, a constant factor on the statistics does not matter, which saves some work. A
+    microbatch is that `part` of a larger batch, from 0.
     """
-    result, program, alike = Measurement({}, {}, {}), plan.program, collections.defaultdict(list)
+    result = Measurement({}, {}, {}, None if part is None else {})
+    program, alike = plan.program, collections.defaultdict(list)
     for own in observers:
         alike[own.block.estimator, _needs_examples_apart(plan, own.block, true_scale)].append(own)
     for (name, apart), group in sorted(alike.items()):
         blocks = [own.block for own in group]
-        estimator = Estimator(program, name, seed, apart, part)
+        estimator = Estimator(program, name, seed, apart, 0 if part is None else part)
         if plan.one_batch and apart and _is_quicker_forward(plan, blocks, estimator):
             for block in blocks:
                 squares = estimator.squares_by_entry(program.params[block.name])
@@ -101,6 +105,13 @@ def _measure(plan: Plan, observers: list[Observer], run: Callable[..., Passes], 
     def observe(taps: list[Any], outputs: dict[str, Any]) -> dict[str, Any]:
         return {n: cast(named[n].observe(own, outputs[n]), own.dtype) for n, own in activations(taps).items()}
 
+    def centres(taps: list[Any], outputs: dict[str, Any]) -> dict[str, Centre]:
+        return {
+            n: cast(Centre.of(functools.partial(named[n].observe, outputs=outputs[n]), own), own.dtype)
+            for n, own in activations(taps).items()
+            if named[n].block.reads_data and isinstance(into.statistics[n], LayerMoments)
+        }
+
     @functools.cache
     def noise(losses: tuple[int, ...]) -> Any:
         return jnp.asarray(sum(passes.noise[index] for index in losses) if losses else 1, jnp.float32)
@@ -108,6 +119,8 @@ def _measure(plan: Plan, observers: list[Observer], run: Callable[..., Passes], 
     passes = run(probed, tapped, functools.partial(placement.auto_sharded, observe_outputs))
     into.statistics.update(placement.auto_sharded(observe, passes.taps, passes.totals))
     into.outputs.update(passes.totals)
+    if into.centres is not None:
+        into.centres.update(placement.auto_sharded(centres, passes.taps, passes.totals))
     reached = [upstream(mark.inputs[1:2]) for mark in program.marks[: len(passes.noise)]]
     for name in named:  # only the losses that a block serves can drown its gradient
         into.noise[name] = noise(

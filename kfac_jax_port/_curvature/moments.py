@@ -69,6 +69,8 @@ class Activations(NamedTuple):
     taps: Taps
     dtype: Any
     axis_name: Hashable | None
+    # What `deviations` adds up, from a feature's value and its mean.
+    summand: Callable[[jax.Array, jax.Array], jax.Array] = lambda x, mean: jnp.abs(x - mean)
 
     def total(self, terms: Iterable[Any]) -> Any:
         add = functools.partial(jax.tree.map, operator.add)
@@ -117,7 +119,9 @@ class Activations(NamedTuple):
 
         def of(layer: Any, live: jax.Array) -> jax.Array:
             mean = self._mean(totals, layer, live)[:, None]
-            return linear.in_all_groups(layer, totals(layer, self.taps, live, lambda x: jnp.abs(x - mean)))
+            return linear.in_all_groups(
+                layer, totals(layer, self.taps, live, lambda x: self.summand(x, mean))
+            )
 
         return self.total(map(of, self.layers, outputs.live))
 

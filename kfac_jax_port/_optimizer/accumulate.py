@@ -50,9 +50,8 @@ def accumulate(tx: optax.GradientTransformation, every: int) -> optax.GradientTr
     A microbatch whose gradient holds NaN or inf is left out as if it had not come, and `diagnostics` counts
     it among the `skipped_steps`.
 
-    Two things differ from the large batch. A refresh off the schedule measures the microbatches from the
-    first that looks stale, and the running average stands in for those before. And a feature's deviation is
-    taken from its mean in each microbatch.
+    Each microbatch weighs the same, whatever its size. A refresh off the schedule measures the microbatches
+    from the first that looks stale, and the running average stands in for those before, which are gone.
 
     `optax.MultiSteps` takes dense gradients alone, and shows K-FAC only the last microbatch. A chain also
     drops its `batch=`, unless it is wrapped as `optax.GradientTransformationExtraArgs(x.init, x.update)`.

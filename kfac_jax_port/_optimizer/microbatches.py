@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port import _placement as placement
+from kfac_jax_port._curvature.deviations import Centre, joined_deviations
 from kfac_jax_port._curvature.distances import LOSS_SUMS
 from kfac_jax_port._curvature.ids import BatchIds
 from kfac_jax_port._optimizer.agreement import on_any_replica
 from kfac_jax_port._optimizer.due import may_be_due
-from kfac_jax_port._optimizer.evidence import Evidence, Measured, of_batch
+from kfac_jax_port._optimizer.evidence import Evidence, Measured, of_batch, with_deviations
 from kfac_jax_port._optimizer.gradients import gradients_and_norms
 from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._rows import is_row_sparse, take_rows, write_rows
@@ -64,7 +65,9 @@ def empty_tally(stacking: Stacking, params: Leaves) -> Tally:
         elif name in wanting:
             gains[name] = placement.zeros_like(params[name], block.dtype)
     noise, distances = (np.zeros(stacking.groups, dtype) for dtype in (np.float32, stacking.dtype))
-    nothing = Measured._make([stacking.no_statistics, noise, np.zeros(LOSS_SUMS, stacking.dtype), distances])
+    centres = {x.name: Centre._make([x.no_statistics().deviations] * 2) for x in with_deviations(stacking)}
+    loss = np.zeros(LOSS_SUMS, stacking.dtype)
+    nothing = Measured._make([stacking.no_statistics, noise, loss, distances, centres])
     return Tally._make([np.int32(0), np.int32(0), nothing, lookups, gains])
 
 
@@ -82,7 +85,7 @@ def with_microbatch(stacking: Stacking, grads: Leaves, own: Tallying, options: O
 
     def add(carry: tuple[jax.Array, Measured, Leaves]) -> tuple[jax.Array, Measured, Leaves]:
         fresh, live = evidence.measure() if stacking.measured else carry[1:]
-        return jnp.zeros_like(wanted), jax.tree.map(jnp.add, carry[1], fresh), live
+        return jnp.zeros_like(wanted), _joined(carry[1], fresh), live
 
     _, statistics, live = jax.lax.while_loop(lambda x: x[0], add, (wanted, tally.statistics, evidence.live))
     lookups, squares = dict(tally.lookups), dict(tally.squared_gains)
@@ -93,6 +96,17 @@ def with_microbatch(stacking: Stacking, grads: Leaves, own: Tallying, options: O
     for name, square in evidence.squared_gains.items():
         squares[name] += jnp.where(usable, square, 0).astype(squares[name].dtype)
     return Tally(tally.seen + usable, tally.measured + wanted, statistics, lookups, squares)
+
+
+def _joined(*parts: Measured) -> Measured:
+    """Adds up two measurements. Only the deviations are no plain sums, as each is from its own mean."""
+    total = jax.tree.map(jnp.add, *parts)
+    for name in total.centres:
+        deviations, total.centres[name] = joined_deviations(
+            *((x.statistics[name], x.centres[name]) for x in parts)
+        )
+        total.statistics[name] = total.statistics[name]._replace(deviations=deviations)
+    return total
 
 
 def taken_out(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -123,7 +137,7 @@ def spent(stacking: Stacking, grads: Leaves, state: ScaleByKfacState, tally: Tal
         return total + usual * (1 - tally.measured / tally.seen).astype(usual.dtype)
 
     def measured() -> tuple[Measured, Leaves]:
-        (sums, *others), usual = tally.statistics, stacking.by_stack(state.statistics)
+        (sums, *others, _), usual = tally.statistics, stacking.by_stack(state.statistics)
         grows = {stack.name: stack.grows_with_loss(sums[stack.name]) for stack in stacking.measured}
         return Measured(jax.tree.map(whole, grows, sums, usual), *(x / tally.measured for x in others)), live
 
