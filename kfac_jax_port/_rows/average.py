@@ -80,7 +80,8 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
     A `RowSparse` update costs only its own rows, yet the average is exact for idle rows too, under K-FAC's
     weight decay as well. The stage is cheapest right after K-FAC. If you change a row of a large table that
     the stage did not see in that step's update, the change counts from the last update that held the row:
-    only a pass over the table could date it.
+    only a pass over the table could date it. In the same way, before an `accumulate` a row's step counts from
+    the row's microbatch, so put the stage inside.
 
     Args:
         power: Iterate `t` weighs about `t ** power`, so the average lies `1 / (power + 2)` of the run
