@@ -1,5 +1,7 @@
 """The names of JAX's primitives: those that call a jaxpr, and the linear ones by what they do."""
 
+from typing import Any
+
 CALLS = ("jit", "closed_call", "core_call")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 REMAT = ("remat2", "checkpoint", "remat")
@@ -18,3 +20,18 @@ MOVES = (
 ELEMENTWISE = ("add", "add_any", "sub", "neg", "mul", "div", "select_n")
 SUMS = ("reduce_sum", "dot_general", "scatter-add", "cumsum", "reduce_window_sum")
 LINEAR = frozenset((*UNCHANGED, *MOVES, *ELEMENTWISE, *SUMS))  # in each operand by itself, but for a divisor
+
+# Under JAX's flag `jax_remat3`, one primitive stands for these, and a parameter's class says for which.
+_HIGH_LEVEL = {"RematTraced": "remat", "CheckpointName": "name"}
+
+
+def primitive_name(eqn: Any) -> str:
+    """Returns the name of an equation's primitive, which is "remat" for each form of `jax.checkpoint`."""
+    name = _HIGH_LEVEL.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
+    return "remat" if name in REMAT else name
+
+
+def primitive_params(eqn: Any) -> dict[str, Any]:
+    """Returns the parameters of what `primitive_name` names."""
+    inner = eqn.params.get("_prim")
+    return inner.params if type(inner).__name__ in _HIGH_LEVEL else eqn.params

@@ -155,7 +155,7 @@ class _Run:
             branches = [lambda args, inner, body=body: call(body, args, inner) for body in step.bodies]
             results, taps = switch(step.params, operands[0], branches, operands[1:], inner)
         elif step.name == "remat":
-            prevent_cse = step.params["prevent_cse"]
+            prevent_cse = step.params.get("prevent_cse", True)
             results, taps = jax.checkpoint(
                 lambda args, inner: call(step.bodies[0], args, inner),
                 policy=step.params["policy"],
@@ -217,7 +217,7 @@ def _apply(step: Step, operands: list[Any]) -> Sequence[Any]:
     primitive = step.eqn.primitive
     results: Any = _exchanged(step, *operands) if step.name == "gather" else None
     if results is None:
-        results = primitive.bind(*operands, **primitive.get_bind_params(step.params))
+        results = primitive.bind(*operands, **primitive.get_bind_params(step.eqn.params))
     if step.name in GATHERS and results.dtype != step.outputs[0].aval.dtype:
         results = results.astype(step.outputs[0].aval.dtype)
     return results if primitive.multiple_results else [results]

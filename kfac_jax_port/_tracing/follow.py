@@ -197,7 +197,8 @@ class _Follower:
             self._add(lookups.gather(step, view), view, output)
         elif step.name == "concatenate" and "batch" in output.origins:  # a class token, say
             moved = (rearranged(step, side, view) or [[view]])[0][0]
-            self._add(linear.elementwise(moved, output), view, output)
+            is_table = any(isinstance(use, Lookup) for use in self.uses[view.name])
+            self._add(self._added(moved, output) if is_table else linear.elementwise(moved, output), view, output)
         elif (moved_views := rearranged(step, side, view)) is not None:
             for value, views in zip(step.outputs, moved_views, strict=True):
                 self.views[value] += views
@@ -210,6 +211,11 @@ class _Follower:
                 self.products[output].append((linear.product_view(layer), layer))
         elif step.name in ("add", "add_any", "sub"):
             self._sum(step, side, view)
+        elif step.name == "reduce_sum" and (term := _one_term(step, view)):  # as in `stack([W, ...]).sum(0)`
+            if self.of_products or "batch" not in output.origins:
+                self.views[output].append(term)
+            else:
+                self._add(self._added(term, output), view, output)
         elif step.name == "mul" and self._is_scale(step, side, view):
             self._add(linear.scale(step, side, view), view, output)
         else:
@@ -241,11 +247,23 @@ class _Follower:
         if is_weights and output.shape == step.inputs[side].shape and output.shape:
             self.views[output].append(view)  # still weights: 1 + scale, or W + AB
             return None
+        return self._add(self._added(view, output), view, output)
+
+    def _added(self, view: View, output: Value) -> Use:
+        """Returns the use of weights that join the data as they are: a position table, or a bias."""
         table = None
         if self._is_matrix(view.name, view):
             width = next(size for size in reversed(self.weights[view.name].tap_shape) if size > 1)
             table = lookups.position(view, output, width)
-        return self._add(table or linear.elementwise(view, output), view, output)
+        return table or linear.elementwise(view, output)
+
+
+def _one_term(step: Step, view: View) -> View | None:
+    """Returns the view of a `reduce_sum`'s result, if the weights are one term of each of its sums."""
+    axes, old = step.params["axes"], step.inputs[0].shape
+    if not step.outputs[0].shape or any(view.shape[axis] > 1 for axis in axes):
+        return None
+    return view.reshape([1 if axis in axes else size for axis, size in enumerate(old)], step.outputs[0].shape)
 
 
 def _used_once(value: Value) -> bool:

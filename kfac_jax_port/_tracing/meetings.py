@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from kfac_jax_port._primitives import primitive_name
 from kfac_jax_port._tracing.program import Program, Step, Value, equations, upstream
 
 _ELEMENTWISE = ("mul", "div", "add", "sub")
-_CLOSED = ("custom_vjp_call", "while", "shard_map")  # they may have no forward derivative
+_CLOSED = ("custom_vjp_call", "call_hi_primitive", "while", "shard_map")  # may have no forward derivative
 
 
 class Meetings(NamedTuple):
@@ -15,7 +16,7 @@ class Meetings(NamedTuple):
 
 def has_forward_derivative(program: Program) -> bool:
     return not any(
-        eqn.primitive.name in _CLOSED for step in program.body.steps for eqn in equations(step.eqn)
+        primitive_name(eqn) in _CLOSED for step in program.body.steps for eqn in equations(step.eqn)
     )
 
 

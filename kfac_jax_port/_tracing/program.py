@@ -13,13 +13,15 @@ from jax.extend import core
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_table_length
-from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, REMAT
+from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, primitive_name, primitive_params
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
+from kfac_jax_port._tracing.sparse_products import SPARSE_PRODUCTS, spelled_out
 from kfac_jax_port._trees import PyTree, Split, is_array, is_trainable, named, replace
 
 GATHERS = ("gather", "dynamic_slice")
 LOOKUPS = (*GATHERS, pool_p.name)
+_MOST_ROUNDS = 16  # of a graph's propagation in a scan that are unrolled, each at a cost in compiling
 
 
 @dataclasses.dataclass(eq=False)
@@ -76,19 +78,18 @@ class Step:
     bodies: list["Body"]  # of a scan, a cond or a remat
     carried: range = range(0)  # a scan's carries among its inputs: constants come before, xs after
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        name = self.eqn.primitive.name
-        return "remat" if name in REMAT else name
+        return primitive_name(self.eqn)
 
     @property
     def label(self) -> str:
         """The name, or that of the function if this is a call."""
         return self.params["name"] if self.name == "jit" else self.name
 
-    @property
+    @functools.cached_property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return primitive_params(self.eqn)
 
     @property
     def written(self) -> list[Value]:
@@ -282,7 +283,8 @@ def _fill(body: Body, closed: Any, origins: Sequence[frozenset[str]], outer: Seq
 
 
 def called(eqn: Any) -> Any:
-    return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr") or next(core.jaxprs_in_params(eqn.params))
+    params = primitive_params(eqn)
+    return params.get("jaxpr") or params.get("call_jaxpr") or next(core.jaxprs_in_params(params))
 
 
 def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -296,12 +298,45 @@ def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:
 
     for eqn in jaxpr.eqns:
         operands = [read(atom) for atom in eqn.invars]
-        if eqn.primitive.name in CALLS and _worth_opening(eqn, operands):
-            results = _inline(body, called(eqn), operands)
-        else:
-            results = _add_step(body, eqn, operands)
+        inner = _in_place_of(eqn, operands)
+        results = _add_step(body, eqn, operands) if inner is None else _inline(body, inner, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _in_place_of(eqn: Any, operands: Sequence[Value]) -> Any:
+    """Returns the jaxpr that the graph holds in place of `eqn`, or None if `eqn` is a step as it stands."""
+    name = eqn.primitive.name
+    if name in CALLS:
+        return called(eqn) if _worth_opening(eqn, operands) else None
+    if name in SPARSE_PRODUCTS and "params" in operands[-1].origins:
+        rewritten = spelled_out
+    elif name == "scan" and _propagates(eqn, operands):
+        rewritten = _unrolled
+    else:
+        return None
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(functools.partial(rewritten, eqn))(*(value.aval for value in operands))
+
+
+def _propagates(scan: Any, operands: Sequence[Value]) -> bool:
+    """Whether a short scan passes weights along a graph's edges. Only its first turn reads the table."""
+    return (
+        0 < scan.params["length"] <= _MOST_ROUNDS
+        and any(_is_weights(operands[index]) for index in carried_by(scan))
+        and any(eqn.primitive.name in (*SPARSE_PRODUCTS, "scatter-add") for eqn in equations(scan))
+    )
+
+
+def _unrolled(scan: Any, *operands: jax.Array) -> list[jax.Array]:
+    carried, turn = carried_by(scan), core.jaxpr_as_fun(scan.params["jaxpr"])
+    constants, carry, xs = operands[: carried.start], [operands[i] for i in carried], operands[carried.stop :]
+    order, ys = -1 if scan.params["reverse"] else 1, []
+    for index in range(scan.params["length"])[::order]:
+        results = turn(*constants, *carry, *(x[index] for x in xs))
+        carry = results[: len(carried)]
+        ys.append(results[len(carried) :])
+    return [*carry, *map(jnp.stack, zip(*ys[::order], strict=True))]
 
 
 def _worth_opening(eqn: Any, operands: Sequence[Value]) -> bool:
@@ -318,7 +353,7 @@ def _is_weights(value: Value) -> bool:
 def equations(eqn: Any) -> Iterator[Any]:
     """`eqn` and all that it holds, at any depth: also inside what the program does not open."""
     yield eqn
-    for jaxpr in core.jaxprs_in_params(eqn.params):
+    for jaxpr in core.jaxprs_in_params(primitive_params(eqn)):
         for inner in jaxpr.eqns:
             yield from equations(inner)
 
