@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCOO
+from jax.experimental.sparse import BCOO, BCSR
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_table_length, with_default_promotion
@@ -53,16 +53,16 @@ def embedding_bag(
     anything nonlinear reads them. On the way they may be weighted by data, a mask or learned weights; moved
     in any way; or all multiplied by one kernel, scale or vector. Dropout's mask counts by its RMS over the
     features. Rows that the prediction also reads one by one, as attention does, are plain lookups. So are
-    those summed inside a `while_loop`, a custom derivative or a `BCOO` product. A dense matrix of bags ×
-    lookups costs time for each of its entries, zero or not.
+    those summed inside a `while_loop` or a custom derivative. The product of a `BCOO` or a `BCSR` and a table
+    is a bag too. A dense matrix of bags × lookups costs time for each of its entries, zero or not.
 
     Args:
         table: Shape `(rows, ...)`.
         ids: Integers of shape `(..., length)`, one bag along the last axis; or flat, with `offsets`;
-            or a `BCOO` matrix of bags × rows, whose values are the weights. Fix its `nse` to compile once.
+            or a `BCOO` or `BCSR` of bags × rows, whose values are the weights. Fix its `nse` to compile once.
         weights: One for each id.
         combiner: `"sum"`; `"mean"`, which divides by the sum of the weights; `"sqrtn"`, which divides
-            by the root of the sum of their squares; or `"max"`, which takes no weights, and of a `BCOO` the
+            by the root of the sum of their squares; or `"max"`, which takes no weights, and of a matrix the
             entries that are not zero. Tied maxima share the gradient.
         padding_id: An id to leave out. Negative ids always are, so −1 is not the last row as in PyTorch.
         max_norm: Rows that are longer are scaled to this length as they are read. The table stays.
@@ -89,10 +89,11 @@ def embedding_bag(
         raise ValueError(
             "combiner='max' takes no `weights`, as a weighted maximum has no meaning. Leave them out."
         )
+    ids = ids.to_bcoo() if isinstance(ids, BCSR) else ids
     if isinstance(ids, BCOO):
         if weights is not None or offsets is not None:
             raise ValueError(
-                "A BCOO matrix holds its own weights and bags. Leave out `weights` and `offsets`."
+                "A sparse matrix holds its own weights and bags. Leave out `weights` and `offsets`."
             )
         ids, weights, bags, shape, faults = _from_matrix(ids, num_rows)
         weights = weights != 0 if combiner == "max" else weights
@@ -182,7 +183,7 @@ def _bags_of(offsets: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array, 
 def _from_matrix(matrix: BCOO, num_rows: int) -> _Entries:
     if matrix.ndim < 1 or matrix.shape[-1] != num_rows or matrix.n_dense or not matrix.n_sparse:
         raise ValueError(
-            f"The BCOO matrix has shape {matrix.shape} and {matrix.n_dense} dense axes. "
+            f"The sparse matrix has shape {matrix.shape} and {matrix.n_dense} dense axes. "
             f"Its last axis must be sparse, and as long as the table: {num_rows}."
         )
     shape = matrix.shape[:-1]

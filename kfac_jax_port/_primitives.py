@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jax.extend import core
+
 CALLS = ("jit", "closed_call", "core_call")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 REMAT = ("remat2", "checkpoint", "remat")
@@ -35,3 +37,9 @@ def primitive_params(eqn: Any) -> dict[str, Any]:
     """Returns the parameters of what `primitive_name` names."""
     inner = eqn.params.get("_prim")
     return inner.params if type(inner).__name__ in _HIGH_LEVEL else eqn.params
+
+
+def called(eqn: Any) -> Any:
+    """Returns the jaxpr that a call, a custom derivative or a `remat` runs."""
+    params = primitive_params(eqn)
+    return params.get("jaxpr") or params.get("call_jaxpr") or next(core.jaxprs_in_params(params))

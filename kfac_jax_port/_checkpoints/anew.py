@@ -17,12 +17,9 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
     for name, entry in new.items():
         if name not in old or not _is_read_otherwise(stored, old[name], like, entry):
             continue
-        was, stack = old.pop(name), f"{name} anew"
-        is_alone = all(other.stack != was.stack for other in old.values())
-        gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
-        gone += [("stacks", was.stack), ("histories", was.stack)] if is_alone else []
-        gone += [path for path in stored if _is_velocity_of(path, name)]
-        stored = without(stored, *gone)
+        for member in entry.shapes.keys() & old.keys():  # a bias was a block of its own beside a fallback
+            stored = _without_block(stored, member)
+        stack = f"{name} anew"
         stored["starts", json.dumps(entry._replace(stack=stack))] = None
         has_sweeps = any(leaf is not None for leaf in below(stored, ("sweeps",)).values())
         for path, leaf in like.items():
@@ -30,20 +27,29 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
             is_anothers = path[2:3] == ("rows",) and path[3] != name
             if path[0] in ("stacks", "histories") and path[1] == entry.stack and not is_anothers:
                 stored[path[0], stack, *path[2:]] = fresh
-            elif _is_velocity_of(path, name) or (has_sweeps and path[:2] == ("sweeps", name)):
+            elif _is_velocity_of(path, entry) or (has_sweeps and path[:2] == ("sweeps", name)):
                 stored[path] = fresh
     return stored
 
 
+def _without_block(stored: Flat, name: str) -> Flat:
+    others = index_of(stored)
+    was = others.pop(name)
+    gone = [("starts", json.dumps(was)), ("stacks", was.stack, "rows", name), ("sweeps", name)]
+    if all(other.stack != was.stack for other in others.values()):
+        gone += [("stacks", was.stack), ("histories", was.stack)]
+    return without(stored, *gone, *(path for path in stored if _is_velocity_of(path, was)))
+
+
 def _is_read_otherwise(stored: Flat, was: Entry, like: Flat, now: Entry) -> bool:
     """Formats 1 and 2 took a matrix of biases for a table. Up to format 3, the factors of a low-rank product
-    inside a kernel or a table were taken for each other's inputs."""
-    if (was.rule, now.rule) == ("table", "vector"):
+    inside a kernel or a table were taken for each other's inputs, and more layers had the fallback."""
+    if (was.rule, now.rule) == ("table", "vector") or was.rule == "squared" != now.rule:
         return True
     if was.rule != "kronecker" or was.shapes != now.shapes:
         return False
     return now.rule == "table" or (now.rule == "kronecker" and sides(stored, was) != sides(like, now))
 
 
-def _is_velocity_of(path: Path, name: str) -> bool:
-    return path[0] == "velocity" and name_of(path[1:]).removesuffix("/value") == name
+def _is_velocity_of(path: Path, block: Entry) -> bool:
+    return path[0] == "velocity" and name_of(path[1:]).removesuffix("/value") in block.shapes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from kfac_jax_port._primitives import called, primitive_name
 from kfac_jax_port._rows import primitives
 
 # What a value may have been computed from.
@@ -78,9 +79,9 @@ def _constant(value: Any) -> Value:
 
 
 def _results(eqn: Any, inputs: list[Value]) -> list[Value]:
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     if name in primitives.CALLS:
-        return follow(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+        return follow(called(eqn), inputs)
     if name == "cond":
         branches = zip(*(follow(branch, inputs[1:]) for branch in eqn.params["branches"]), strict=True)
         return [

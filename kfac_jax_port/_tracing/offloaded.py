@@ -11,11 +11,12 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._primitives import CALLS, CUSTOM, REMAT
+from kfac_jax_port._primitives import CALLS, CUSTOM, REMAT, called, primitive_name
 from kfac_jax_port._rows import gathered_by, takes_whole_rows, widen
 from kfac_jax_port._tracing.evaluate import switch
 from kfac_jax_port._tracing.pool import pool_p
-from kfac_jax_port._tracing.program import called, carried_by
+from kfac_jax_port._tracing.program import carried_by
+from kfac_jax_port._tracing.sparse_products import SPARSE_PRODUCTS, spelled_out
 
 _SAME = ("copy", "device_put", "name", "stop_gradient", "convert_element_type", "reshape")
 
@@ -126,7 +127,7 @@ class _Run:
 
     def _apply(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
         name, avals, lengths = (
-            eqn.primitive.name,
+            primitive_name(eqn),
             [x.aval for x in eqn.outvars],
             [x.shape[:1] for x in self.newest],
         )
@@ -134,6 +135,9 @@ class _Run:
         hosts = [x for x in operands if isinstance(x, Version)]
         if (name in CALLS and is_long) or (hosts and name in (*CALLS, *CUSTOM, *REMAT)):
             return self._inlined(called(eqn), operands)
+        if hosts and name in SPARSE_PRODUCTS:
+            rewritten = jax.make_jaxpr(functools.partial(spelled_out, eqn))(*(x.aval for x in eqn.invars))
+            return self._inlined(rewritten, operands)
         if hosts and name in ("cond", "while", "scan"):
             return getattr(self, f"_{name}")(eqn, operands)
         if hosts:
@@ -150,7 +154,7 @@ class _Run:
 
     def _rows(self, eqn: Any, value: Version, *others: Any) -> Any:
         """An operation on a table, or None if it is not one on rows."""
-        name, params, before, after = eqn.primitive.name, eqn.params, eqn.invars[0].aval, eqn.outvars[0].aval
+        name, params, before, after = primitive_name(eqn), eqn.params, eqn.invars[0].aval, eqn.outvars[0].aval
         take = functools.partial(self._take, value)
         if name in _SAME and after.shape[:1] == before.shape[:1] and params.get("dimensions") is None:
             is_same = (after.shape, after.dtype) == (before.shape, before.dtype)

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_table_length
-from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, primitive_name, primitive_params
+from kfac_jax_port._primitives import CALLS, CUSTOM, LINEAR, called, primitive_name, primitive_params
 from kfac_jax_port._tracing.marks import mark_p
 from kfac_jax_port._tracing.pool import pool_p
 from kfac_jax_port._tracing.sparse_products import SPARSE_PRODUCTS, spelled_out
@@ -280,11 +280,6 @@ def _fill(body: Body, closed: Any, origins: Sequence[frozenset[str]], outer: Seq
     for inner, operand in zip(body.inputs, outer, strict=False):
         inner.holds_rows = operand.holds_rows
     body.outputs = _inline(body, closed, body.inputs)
-
-
-def called(eqn: Any) -> Any:
-    params = primitive_params(eqn)
-    return params.get("jaxpr") or params.get("call_jaxpr") or next(core.jaxprs_in_params(params))
 
 
 def _inline(body: Body, closed: Any, inputs: Sequence[Value]) -> list[Value]:

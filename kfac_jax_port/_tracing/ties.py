@@ -14,6 +14,7 @@ import numpy as np
 
 from kfac_jax_port._primitives import UNCHANGED
 from kfac_jax_port._tracing.marks import mark_p
+from kfac_jax_port._tracing.pool import pool_p
 from kfac_jax_port._tracing.program import Step, Value
 
 Shape = Sequence[int]
@@ -161,6 +162,8 @@ def _links(step: Step, side: int, result: Value) -> list[Link]:
     if name == "conv_general_dilated":
         numbers = params["dimension_numbers"]
         return [] if side else whole([Link(numbers.lhs_spec[0], numbers.out_spec[0])])
+    if name == pool_p.name:  # padded bags lie along the first axis of the ids and of their weights
+        return [Link(1, 1)] if side == 0 else [Link(0, 0)] * (len(old) == 2)
     if name == "gather":
         numbers = params["dimension_numbers"]
         batch, mapped = without(range(len(new)), numbers.offset_dims), numbers.operand_batching_dims
