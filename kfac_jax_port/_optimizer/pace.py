@@ -34,7 +34,8 @@ def block_rates(
         rates = jnp.maximum(
             rates * _for_inputs(stacking, context), stage.scale * stage.left * _head_start(stacking, context)
         )
-    return Rates(plain, once(rates * _units(stacking, context)))
+    units = _units(stacking, context)
+    return Rates(plain, once(rates * units), units)
 
 
 def rule_scales(stacking: Stacking, normalize: bool) -> Any:
