@@ -17,6 +17,7 @@ LEAST_INPUT = 1.0  # the squared norm that an input counts as having, if it can 
 OWN_SCALE = 10.0  # a feature's scale is at most this many times its mean square,
 RARE_FEATURE = 0.05  # unless its mean deviation, squared, is under this share of that
 VECTOR_SCALE = 0.2  # times the rate
+WEAK_DECAY = 0.1  # the most weight decay that a block which does not know its input takes in full
 TIED_SCALE = 2.0  # times `table_scale`, for a table that does not find a scale of its own
 USUAL_OUTPUT = 4.0  # a layer whose output or residual begins larger than this gets longer steps
 

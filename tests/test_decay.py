@@ -258,3 +258,28 @@ def test_lazy_around_a_whole_chain_decays_the_idle_rows_too(size):
     )
     np.testing.assert_allclose(inside, alone, atol=1e-6)
     assert (inside != table).all()
+
+
+@pytest.mark.parametrize("blocks", [None, "diagonal"], ids=["the fallback", "diagonal"])
+def test_a_strong_decay_does_not_erase_a_matrix_that_is_sized_by_itself(blocks):
+    """A table behind `sinh` is no table to the tracer."""
+    rng = np.random.default_rng(0)
+    truth, pairs = rng.normal(size=(400, 2)), rng.integers(0, 400, (301, 2, 256))
+    batches = [(ids, np.float32((truth[ids[0]] * truth[ids[1]]).sum(1) > 0)) for ids in pairs]
+
+    def loss_fn(table, batch):
+        first, second = jnp.sinh(table)[batch[0]]
+        return kj.losses.sigmoid_binary_cross_entropy((first * second).sum(1), batch[1]).mean()
+
+    tx = kj.kfac(kj.schedule(300), loss_fn, batches[0], weight_decay=2.0, blocks=blocks)
+    table = train(tx, loss_fn, 0.1 * normal(0, 400, 8), batches[1:])[0]
+    assert loss_fn(table, batches[0]) < 0.55  # a table of zeros has 0.69
+
+
+def test_the_fallback_takes_a_weak_decay_in_full():
+    def loss_fn(table, ids):
+        return kj.losses.l2_loss(jnp.sinh(table)[ids]).mean()
+
+    table, ids = 0.1 * normal(0, 400, 8), jnp.arange(3)
+    tx = kj.kfac(0.5, loss_fn, ids, weight_decay=0.1)
+    np.testing.assert_allclose(tx.update(0 * table, tx.init(table), table, batch=ids)[0], -0.05 * table, 1e-5)

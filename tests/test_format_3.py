@@ -8,7 +8,7 @@ import pytest
 from flax import nnx, serialization
 
 import kfac_jax_port as kj
-from tests import stored, stored_2, stored_3
+from tests import stored, stored_2, stored_3, stored_fallbacks
 from tests.stored import AFTER, DATA, with_gain
 from tests.support import counts_of
 
@@ -42,6 +42,16 @@ def test_a_rows_lookups_carry_over_from_any_era():
     counts = counts_of(state, "table")
     np.testing.assert_allclose(counts[:40], recent[:40] * len(batches) / 100, rtol=1e-3)
     assert counts[40:].tolist() == [0, 0, 0, 0, 1]
+
+
+def test_a_fallback_that_is_now_a_layer_starts_again_and_the_rest_carries_over():
+    old = serialization.msgpack_restore((DATA / "kfac_format_3_fallbacks.msgpack").read_bytes())
+    step, like = stored_fallbacks.start()
+    run, before = kj.migrate(old["run"], like), old["run"]["state"]
+    assert sum('"squared"' in key for key in before["starts"]) == 3
+    assert sum('"squared"' in key for key in run["state"].starts) == 1
+    np.testing.assert_array_equal(run["state"].velocity["gain"], before["velocity"]["gain"])
+    stored.assert_goes_on(step, run, AFTER, stored_fallbacks.loss_fn, old["went on to"])
 
 
 def test_a_plain_restore_names_migrate():

@@ -75,13 +75,12 @@ def test_another_normalize_keeps_the_factors_and_counts_and_only_the_momentum_th
 
 
 @pytest.mark.parametrize("keys", [True, False], ids=["whole", "without its keys"])
-def test_format_1_opens_where_a_name_or_a_default_block_has_changed(keys):
+@pytest.mark.parametrize("blocks", [None, {"experts": "squared_gradient"}], ids=["anew", "as it was"])
+def test_format_1_opens_where_a_name_or_a_default_block_has_changed(keys, blocks):
     old = read("kfac_format_1_experts")
     if not keys:  # as NNX stores it
         del old["run"]["state"]["parameters"], old["run"]["state"]["blocks"]
-    with pytest.raises(ValueError, match=r"blocks=\{'experts': 'squared_gradient'\}"):
-        kj.migrate(old["run"], stored.experts_run()[1])
-    step, like = stored.experts_run(blocks={"experts": "squared_gradient"})
+    step, like = stored.experts_run(blocks=blocks)
     run = kj.migrate(old["run"], like)
 
     def loss_fn(params, rows):

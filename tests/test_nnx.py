@@ -155,6 +155,8 @@ def test_a_run_resumes_from_orbax_bit_for_bit(tmp_path):
     for batch in BATCHES[:4]:
         step(*run, batch)
     graph, shapes = nnx.split(nnx.eval_shape(lambda: build(1)))
+    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])  # Orbax looks among the default devices
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=cpu), shapes)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", nnx.state(run))
         checkpointer.wait_until_finished()

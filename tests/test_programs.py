@@ -251,3 +251,26 @@ def test_a_batch_with_no_ids_moves_no_row(shape, optimizer):
     after = train(tx, loss_fn, params, [np.zeros(shape, "int32")] * 2, sparse)[0]
     chex.assert_trees_all_equal(after["tables"], tables)
     assert shape[0] == 0 or abs(after["bias"] - params["bias"]).max() > 0.05
+
+
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.save_only_these_names("rows")])
+def test_a_checkpoint_hides_no_layer_under_either_of_jaxs_forms(policy):
+    def logits(params, ids):
+        rows = jax.ad_checkpoint.checkpoint_name(params["table"][ids], "rows")
+        return jnp.tanh(rows).reshape(len(ids), -1) @ params["kernel"] + params["bias"]
+
+    def trained(predict):
+        def loss_fn(params, batch):
+            return cross_entropy(predict(params, batch["ids"]), batch["labels"]).mean()
+
+        batches = recommender_batches(3)
+        assert isinstance(kj.sparse_value_and_grad(loss_fn)(recommender(), batches[0])[1]["table"], kj.RowSparse)
+        return train(kj.kfac(0.03, loss_fn, batches[0]), loss_fn, recommender(), batches, sparse=True)[0]
+
+    expected, before = trained(logits), jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        found = trained(jax.checkpoint(logits, policy=policy))
+    finally:
+        jax.config.update("jax_remat3", before)
+    chex.assert_trees_all_close(found, expected, atol=1e-5)

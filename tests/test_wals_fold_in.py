@@ -100,6 +100,7 @@ def test_histories_of_any_length_compile_nothing_after_the_first():
     assert first and not later
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_gramian_is_computed_once_for_a_table_and_never_used_for_another(monkeypatch):
     made, solver = [], _host_solver._Solver
 

@@ -75,10 +75,15 @@ def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], f
             parts = [fn(use, index, values, *args) for index, use in enumerate(own)]
             parts = [placement.concatenate_across(x, axis_name, likes[name][i]) for i, x in enumerate(parts)]
             found[name] = jax.tree.map(
-                lambda fill, *x: spread.place(spread.join(x or [jnp.full(0, fill)], fill)), fill, *parts
+                lambda fill, *x: spread.place(spread.join(_alike(x) or [jnp.full(0, fill)], fill)), fill, *parts
             )
         return found
 
     return placement.auto_sharded(
         inside, [taps[value] for value in tapped], likes, *args, specs=placement.shares_of
     )
+
+
+def _alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """A bag's counts have the dtype of its weights, and a plain lookup's are float32."""
+    return [array.astype(jnp.result_type(*arrays)) for array in arrays]

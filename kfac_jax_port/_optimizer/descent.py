@@ -104,10 +104,11 @@ class Descent:
 
         steps |= {name: steps[name] + change for name, change in shrinking.items()}
         updates, sweeps = {}, dict(state.sweeps)
-        for block in stacking.plan.blocks:
-            for name in block.names:
+        for rule in stacking.rules:
+            for name in (block := rule.block).names:
                 if name in decaying and name not in sweeps:
-                    steps[name] -= rate * self.weight_decay * self._decaying(stacking, block, name, context)
+                    share = rate * rule.weight_decay(block, self.weight_decay, context)
+                    steps[name] -= share * self._decaying(stacking, block, name, context)
                 updates[name] = context.gradients.shaped(name, steps[name])
         for name in sorted(decaying & sweeps.keys()):
             updates[name], sweeps[name] = with_idle_rows(

@@ -49,6 +49,8 @@ def judge(
     beta = stacking.where(lambda stack: stack.name in moving).astype(stacking.dtype) * beta
     bound = beta * old.momentum_norm + (1 - beta) * norms * clips
     unit = jax.lax.stop_gradient(jnp.maximum(bound, norms * clips))
+    has_unit = stacking.is_measured & stacking.where(lambda stack: not stack.is_packed)
+    is_normal = unit >= jnp.finfo(unit.dtype).tiny  # a GPU keeps subnormal numbers, whose inverses overflow
     context = Context(
         options=options,
         params=params,
@@ -67,9 +69,7 @@ def judge(
         moved=judged > 0,
         clips=clips,
         fade=sizing.fade(stacking, norms, whitened, state.inverses, old.noise),
-        unit=jnp.where(
-            (unit > 0) & stacking.is_measured & stacking.where(lambda stack: not stack.is_packed), unit, 1
-        ),
+        unit=jnp.where(has_unit & is_normal, unit, 1),
     )
     history = old.after(judged, due.statistics, context.share)
     return context, history._replace(momentum_norm=jnp.where(finite, bound, old.momentum_norm))

@@ -101,6 +101,10 @@ class Rule(abc.ABC):
         """How many times the learning rate one of its blocks steps."""
         return 1.0
 
+    def weight_decay(self, block: Block, asked: Any, context: Context) -> Any:
+        """Returns the weight decay that one of its blocks takes, given the user's."""
+        return asked
+
     def gradient(self, gradients: Gradients) -> Any:
         """Folded."""
         return self.fold({self.name: gradients.compact(self.name)})

@@ -1,13 +1,15 @@
 """`"diagonal"` and `"full"`: a parameter as one long vector, whose factor sums over the examples."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _factors as factors
-from kfac_jax_port._curvature import Activations, OutputMoment, Outputs, per_example
+from kfac_jax_port._curvature import Activations, Block, OutputMoment, Outputs, per_example
 from kfac_jax_port._curvature.requests import DIAGONAL, Request
 from kfac_jax_port._rules.base import Context, Direction, MeasuredRule
-from kfac_jax_port._rules.sizing import size_by_parameter
+from kfac_jax_port._rules.sizing import decay_by_parameter, size_by_parameter
 from kfac_jax_port._tracing import Layer, Lookup, Taps, Value
 
 
@@ -36,6 +38,9 @@ class PerExample(MeasuredRule):
 
     def factors(self, statistics: OutputMoment) -> tuple[jax.Array, jax.Array]:
         return jnp.ones((len(statistics.output), 1), self.block.dtype), statistics.output
+
+    def weight_decay(self, block: Block, asked: Any, context: Context) -> jax.Array:
+        return decay_by_parameter(block, asked, context)
 
     def direction(self, matrix: jax.Array, state: None, context: Context) -> tuple[Direction, None]:
         (step, squares, change, *_), _ = super().direction(matrix, state, context)

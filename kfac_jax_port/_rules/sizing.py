@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +106,12 @@ def size_by_parameter(block: Block, context: Context) -> jax.Array:
     if block.name in context.squared_gains:
         size /= jnp.maximum(size * factors.root(context.squared_gains[block.name]), 1)
     return size
+
+
+def decay_by_parameter(block: Block, asked: Any, context: Context) -> jax.Array:
+    """Returns the weight decay of a block whose step is multiplied by `size_by_parameter`.
+
+    Such a step shrinks with the parameter, so a strong decay would outrun it at every size, and erase the
+    parameter. A strong decay is therefore shortened with the step, and the two balance as they do in a table.
+    """
+    return jnp.maximum(asked * size_by_parameter(block, context), jnp.minimum(asked, settings.WEAK_DECAY))

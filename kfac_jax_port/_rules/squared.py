@@ -1,7 +1,7 @@
 """The fallback: a diagonal made of the batch's squared gradient, averaged on every step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
-from kfac_jax_port._curvature import OutputMoment
+from kfac_jax_port._curvature import Block, OutputMoment
 from kfac_jax_port._curvature.requests import SQUARED
 from kfac_jax_port._rules.base import Context, Direction, Gradients, Leaves, Rule
-from kfac_jax_port._rules.sizing import size_by_parameter
+from kfac_jax_port._rules.sizing import decay_by_parameter, size_by_parameter
 
 
 class FallbackState(NamedTuple):
@@ -46,6 +46,9 @@ class Squared(Rule):
         step = factors.ratio(matrix, curvature + damping.astype(curvature.dtype))
         change, step = jnp.mean(step**2)[None], step * size_by_parameter(self.block, context)
         return Direction(step, factors.inner(step, step), change), FallbackState({self.name: squares})
+
+    def weight_decay(self, block: Block, asked: Any, context: Context) -> jax.Array:
+        return decay_by_parameter(block, asked, context)
 
     def from_gradient(self, gradient: Callable[[], Leaves]) -> OutputMoment:
         return OutputMoment(self.block.fold(gradient())[0] ** 2)
