@@ -194,6 +194,7 @@ def test_ctrl_c_does_not_wait_for_the_tracing():
     assert not traced
 
 
+@pytest.mark.usefixtures("on_cpu")  # on a GPU, JAX repeats a callback's error in every later ordered call
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_an_error_in_a_callback_changes_nothing(in_thread):
     failures = [OSError("the disk is full")]
@@ -205,10 +206,11 @@ def test_an_error_in_a_callback_changes_nothing(in_thread):
     call, table, matrix = counting_loop("scan", fail_once, 9)
 
     def twice():
-        with pytest.raises(jax.errors.JaxRuntimeError, match="the disk is full"):
-            call(table, matrix)
-        assert not table.any()
-        assert (call(table, matrix)[0] == 3).all()
+        with jax.default_device("cpu"):  # each thread has its own
+            with pytest.raises(jax.errors.JaxRuntimeError, match="the disk is full"):
+                call(table, matrix)
+            assert not table.any()
+            assert (call(table, matrix)[0] == 3).all()
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(twice).result() if in_thread else twice()

@@ -68,8 +68,9 @@ def test_the_run_is_that_on_the_device_and_the_state_lies_with_the_tables(tx, ar
     monkeypatch.setattr(average, "_PART", 4 * 300)
     tx, start = optax.chain(tx, kj.track_average()), Model().init(jax.random.key(0), IDS[0])
     step, params = make_step(tx, loss_fn, sparse=True), on_host(start)
-    expected = run(step, start, tx.init(start), IDS)
-    found = run(kj.offload(step, (0, 1)), params, kj.offload(tx.init)(params), IDS)
+    exact = {"xla_allow_excess_precision": False}  # else a GPU rounds to bfloat16 only where fusions end
+    expected = run(make_step(tx, loss_fn, sparse=True, compiler_options=exact), start, tx.init(start), IDS)
+    found = run(kj.offload(step, (0, 1), compiler_options=exact), params, kj.offload(tx.init)(params), IDS)
     assert found[0]["params"]["items"]["embedding"] is params["params"]["items"]["embedding"]
     assert lengths_on_host(found[1]) == [ROWS] * (arrays + 2) + [ROWS + 1] * (arrays + 2)
     chex.assert_trees_all_close(found[0], expected[0], atol=1e-5)

@@ -14,7 +14,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import kfac_jax_port as kj
-from tests.support import densify, normal, train
+from tests.support import cross_entropy, densify, normal, recommender, recommender_batches, train
 
 
 def stored(x):

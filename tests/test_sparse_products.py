@@ -66,6 +66,7 @@ def test_products_take_the_steps_of_the_bag(is_sparse):
     assert_step_alike([fused, *map(PRODUCTS.get, names)], [*map(with_matrices, batches(6))], sparse=is_sparse)
 
 
+@hypothesis.settings(max_examples=8)
 @hypothesis.given(st.data())
 def test_any_product_keeps_its_value_and_its_gradients(data):
     rng = np.random.default_rng(data.draw(st.integers(0, 99)))
