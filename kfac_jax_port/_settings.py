@@ -9,7 +9,6 @@ TEXTBOOK_INPUT_DAMPING, TEXTBOOK_OUTPUT_DAMPING, TEXTBOOK_LOOKUPS = 0.3, 3.0, 3.
 FORGETTING, MEMORY = 20.0, 1000.0
 CLIP = 30.0  # times the gradient's running RMS
 LONGEST_STEP = 10.0  # times the rate
-MOST_OUTPUT_CHANGE = 1.0  # of one of a decoder's outputs in a step, unless the longest step is more
 
 MOMENTUM_STEPS, MOST_MOMENTUM = 16.0, 0.95
 

@@ -34,8 +34,7 @@ def block_rates(
         rates = jnp.maximum(
             rates * _for_inputs(stacking, context), stage.scale * stage.left * _head_start(stacking, context)
         )
-    units = _units(stacking, context)
-    return Rates(plain, once(rates * units), units)
+    return Rates(plain, once(rates * _units(stacking, context)))
 
 
 def rule_scales(stacking: Stacking, normalize: bool) -> Any:

@@ -53,7 +53,6 @@ def update(
         matrices = _scaled(stacking, matrices, 1 / context.unit)
         found, stacks = _directions(stacking, matrices, state.stacks, context)
         scales, history = sizing.sized(stacking, found, history, context)
-        found = sizing.bounded(stacking, found, scales, context)
         state = state._replace(history=history, stacks=stacks, velocity=velocity)
         updates, sizes, state = descent.apply(stacking, found, scales, state, context)
         return _finish(updates, sizes, state, context)

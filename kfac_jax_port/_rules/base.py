@@ -37,7 +37,6 @@ class Direction(NamedTuple):
     typical_direction: jax.Array | None = None  # the next value of that field of `BlockHistory`
     pull: jax.Array | None = None  # how strongly the gradient asks to go on the way that the block came
     pull_squares: jax.Array | None = None  # the sum of the squares of that number's terms
-    by_output: jax.Array | None = None  # the squared effect on each output, if the rule `has_many_outputs`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,11 +203,6 @@ class MeasuredRule(Rule):
     def features(self) -> int:
         """How many `Factors.squares` a group has."""
         return self.block.shape[1] * self.has_input
-
-    @property
-    def has_many_outputs(self) -> bool:
-        """Whether the layer is like a decoder, where one output can take all of a step that is sized by RMS."""
-        return not self.block.output_full and self.block.shape[1] < self.block.shape[2]
 
     def identities(self) -> Sides:
         """Its inverses before the first refresh."""

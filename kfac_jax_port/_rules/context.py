@@ -73,7 +73,6 @@ class Rates(NamedTuple):
 
     plain: jax.Array  # the learning rate, and for a table that times `table_scale`
     whole: jax.Array  # what the direction will be multiplied by: that, with the block's own factors and unit
-    unit: Any = 1.0  # above 1 for an output that has far to go
 
 
 class Context(NamedTuple):

@@ -77,7 +77,7 @@ class Kronecker(MeasuredRule):
         found, norms = orthogonalize(operands, offsets, old, context.share, context.moved)
         for name in (stack.name for stack in stacks if stack.name not in offsets):
             step, half = precondition(matrices[name], inverses.sides[name])
-            found[name] = step, jnp.sum(step * half, 1), states[name].gram
+            found[name] = step, factors.inner(step, half), states[name].gram
 
         span, sizes = (
             slice(stacks[0].offset, stacks[-1].offset + stacks[-1].groups),
@@ -86,7 +86,7 @@ class Kronecker(MeasuredRule):
         rows = {name: jnp.sum(step * step, 2) for name, (step, *_) in found.items()}
         squares, length = (x[span] for x in context.totals(rows))
         shifted = inverses.shift[span] * length
-        change = jnp.maximum(concatenate([found[s.name][1].sum(1) for s in stacks]) - shifted, 1e-6 * shifted)
+        change = jnp.maximum(concatenate([found[s.name][1] for s in stacks]) - shifted, 1e-6 * shifted)
         # Some of a fresh input lies in directions that a factor made of so few rows has not yet seen.
         _, inputs, outputs = np.repeat([s.block.shape for s in stacks], sizes, 0).T.astype(change.dtype)
         share = factors.newest_share(options.decay, jnp.maximum(context.history.refreshes[span], 1))
@@ -94,9 +94,7 @@ class Kronecker(MeasuredRule):
         change = (change + inputs / (inputs + seen) * length) / outputs
 
         numbers = (jax.lax.split(x, sizes) for x in (squares, change, (norms * units)[span]))
-        results = []
-        for stack, square, change, norm in zip(stacks, *numbers, strict=True):
-            step, terms, gram = found[stack.name]
-            by_output = terms if stack.has_many_outputs else None
-            results.append((Direction(step, square, change, norm, by_output=by_output), DenseState(gram)))
-        return results
+        return [
+            (Direction(found[s.name][0], square, change, norm), DenseState(found[s.name][2]))
+            for s, square, change, norm in zip(stacks, *numbers, strict=True)
+        ]

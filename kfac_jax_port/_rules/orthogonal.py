@@ -27,9 +27,7 @@ class Operands(NamedTuple):
 def orthogonalize(
     stacks: Mapping[str, Operands], offsets: Mapping[str, int], norms: jax.Array, share: Any, moved: Any
 ) -> tuple[dict[str, tuple[jax.Array, ...]], jax.Array]:
-    """By stack, the step `U`, the terms of `tr(UᵀAU)` for the damped `A`, and the next `gram`; and the next `norms`.
-
-    A stack with more outputs than inputs has a term for each output, and any other has one.
+    """By stack, the step `U`, `tr(UᵀAU)` for the damped `A`, and the next `gram`; and the next `norms`.
 
     `U` is `A⁻¹ M G⁻¹` times a rough inverse root of the whitened Gram matrix, so neither factor needs a root.
     With this `M`'s own Gram matrix that is `A^-½ polar(A^-½ M G^-½) G^-½`, which shortens a rare label's
@@ -65,10 +63,10 @@ def orthogonalize(
     for name, (matrix, _, gram) in stacks.items():
         if _is_tall(matrix):
             step = factors.product(halves[name], sides[name])
-            change = factors.inner(sides[name], factors.product(fresh[name], sides[name]))[:, None]
+            change = factors.inner(sides[name], factors.product(fresh[name], sides[name]))
         else:
             step = factors.product(sides[name], halves[name])
-            change = jnp.sum(step * factors.product(roots[name], halves[name]), 1)
+            change = factors.inner(step, factors.product(roots[name], halves[name]))
         wanted = jax.lax.slice_in_dim(moved, offsets[name], offsets[name] + len(matrix))
         found[name] = step, change, factors.where_groups(wanted, means[name], gram)
     return found, norms

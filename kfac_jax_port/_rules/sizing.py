@@ -52,27 +52,6 @@ def sized(
     )
 
 
-def bounded(
-    stacking: Stacking, found: Mapping[str, Direction], scales: jax.Array, context: Context
-) -> dict[str, Direction]:
-    """Returns the directions, with each output of a decoder changed by at most about one unit.
-
-    A step of RMS `r` can change one of `n` logits by `r·√n`. That overshoots, the next gradient lies on
-    that logit too, and the run blows up. The bound does not fall with the rate, so it biases no run's end.
-    """
-    found, rates = dict(found), context.rates
-    if rates is None or all(direction.by_output is None for direction in found.values()):
-        return found
-    limits = jnp.maximum(settings.MOST_OUTPUT_CHANGE * rates.unit, settings.LONGEST_STEP * rates.whole)
-    gains = scales * rates.whole * factors.root(input_squares(stacking, context.inverses))
-    for stack in stacking.stacks:
-        if (direction := found[stack.name]).by_output is not None:
-            excess = stack.times(factors.root(jnp.maximum(direction.by_output, 0)), gains / limits)
-            step = direction.step / jnp.maximum(excess, 1)[:, None]
-            found[stack.name] = direction._replace(step=step, squares=factors.inner(step, step))
-    return found
-
-
 def input_squares(stacking: Stacking, inverses: Inverses) -> jax.Array:
     """Flat, the mean square of the inputs that each group's parameters multiply."""
     by_features = stacking.where(lambda stack: isinstance(stack, MeasuredRule) and stack.sized_by_features)

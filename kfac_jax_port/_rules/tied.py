@@ -63,6 +63,7 @@ class Tied(MeasuredRule):
         step, _ = precondition(matrix, context.inverses.sides[self.name])
         inputs, squares = context.statistics[self.name][0].mean_input, factors.inner(step, step)
         inputs /= factors.per_group(self.part(context.inverses.feature_mean), inputs)
-        by_output = jnp.sum(step * factors.left(inputs, step), 1)
-        change = jnp.where(factors.trace(inputs) > 0, by_output.sum(1), squares) / self.block.shape[2]
-        return Direction(step, squares, change, by_output=by_output if self.has_many_outputs else None), None
+        change = jnp.where(
+            factors.trace(inputs) > 0, factors.inner(step, factors.left(inputs, step)), squares
+        )
+        return Direction(step, squares, change / self.block.shape[2]), None
