@@ -85,7 +85,8 @@ def compiled(jitted: Any, *args: Any, keeps_numpy: bool = False) -> Any:
 
 def _unbound_callback(_: Any, result: Any, *args: Any, ordered: bool) -> Any:
     """The custom call that a callback becomes. A card that is only described cannot be given the function."""
-    call = jax.ffi.ffi_call("xla_ffi_python_gpu_callback", result or (), has_side_effect=True)
+    shapes = () if result is None else result
+    call = jax.ffi.ffi_call("xla_ffi_python_gpu_callback", shapes, has_side_effect=True)
     return call(*args, index=np.uint64(0))
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from jax.extend import core
-
 CALLS = ("jit", "closed_call", "core_call")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 REMAT = ("remat2", "checkpoint", "remat")
@@ -42,4 +40,4 @@ def primitive_params(eqn: Any) -> dict[str, Any]:
 def called(eqn: Any) -> Any:
     """Returns the jaxpr that a call, a custom derivative or a `remat` runs."""
     params = primitive_params(eqn)
-    return params.get("jaxpr") or params.get("call_jaxpr") or next(core.jaxprs_in_params(params))
+    return next(value for value in params.values() if hasattr(value, "eqns"))

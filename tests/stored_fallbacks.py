@@ -1,7 +1,7 @@
 """The run behind tests/data/kfac_format_3_fallbacks.msgpack, whose table and kernel had the fallback.
 
-Commit 431d3fa wrote it: `python -m tests.stored_fallbacks FOLDER`. It stands for what users have stored, so it
-is never written again.
+Commit 431d3fa wrote it: `python -m tests.stored_fallbacks FOLDER`. It stands for what users have stored, so
+it is never written again.
 """
 
 import sys

@@ -264,7 +264,9 @@ def test_a_checkpoint_hides_no_layer_under_either_of_jaxs_forms(policy):
             return cross_entropy(predict(params, batch["ids"]), batch["labels"]).mean()
 
         batches = recommender_batches(3)
-        assert isinstance(kj.sparse_value_and_grad(loss_fn)(recommender(), batches[0])[1]["table"], kj.RowSparse)
+        assert isinstance(
+            kj.sparse_value_and_grad(loss_fn)(recommender(), batches[0])[1]["table"], kj.RowSparse
+        )
         return train(kj.kfac(0.03, loss_fn, batches[0]), loss_fn, recommender(), batches, sparse=True)[0]
 
     expected, before = trained(logits), jax.config.jax_remat3

@@ -77,7 +77,9 @@ def test_any_product_keeps_its_value_and_its_gradients(data):
     matrix = BCOO.fromdense(dense, n_batch=n_batch, nse=np.prod(shape[n_batch:], dtype=int))  # with padding
     axes = [*range(shared), *range(len(shape) - summed, len(shape))]
     places = rng.permutation(len(axes) + width).tolist()
-    table = rng.normal(size=np.array([*(shape[axis] for axis in axes), *[2] * width], int)[np.argsort(places)])
+    table = rng.normal(
+        size=np.array([*(shape[axis] for axis in axes), *[2] * width], int)[np.argsort(places)]
+    )
     numbers = (axes[shared:], places[shared : len(axes)]), (axes[:shared], places[:shared])
 
     def loss_fn(p, indices):
@@ -117,7 +119,11 @@ def scanned(table, spread):
 
 
 def looped(table, spread):
-    return lax.fori_loop(0, ROUNDS, lambda _, x: (spread(x[0]), x[1] + spread(x[0])), (table, table))[1]
+    def body(_, carry):
+        layer = spread(carry[0])
+        return layer, carry[1] + layer
+
+    return lax.fori_loop(0, ROUNDS, body, (table, table))[1]
 
 
 def graph_loss(nodes, batch):

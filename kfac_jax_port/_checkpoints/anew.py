@@ -29,6 +29,9 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
                 stored[path[0], stack, *path[2:]] = fresh
             elif _is_velocity_of(path, entry) or (has_sweeps and path[:2] == ("sweeps", name)):
                 stored[path] = fresh
+    kept = np.isin(sorted(old), list(index_of(stored)))
+    for field in ("unscheduled_refreshes", "step_sizes") if not kept.all() else ():  # one for each block
+        stored[(field,)] = np.asarray(stored[(field,)])[kept]
     return stored
 
 

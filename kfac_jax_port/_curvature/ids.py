@@ -75,7 +75,9 @@ def _for_each_entry(plan: Plan, tables: Iterable[str], fn: Callable[..., Any], f
             parts = [fn(use, index, values, *args) for index, use in enumerate(own)]
             parts = [placement.concatenate_across(x, axis_name, likes[name][i]) for i, x in enumerate(parts)]
             found[name] = jax.tree.map(
-                lambda fill, *x: spread.place(spread.join(_alike(x) or [jnp.full(0, fill)], fill)), fill, *parts
+                lambda fill, *x: spread.place(spread.join(_alike(x) or [jnp.full(0, fill)], fill)),
+                fill,
+                *parts,
             )
         return found
 

@@ -198,7 +198,9 @@ class _Follower:
         elif step.name == "concatenate" and "batch" in output.origins:  # a class token, say
             moved = (rearranged(step, side, view) or [[view]])[0][0]
             is_table = any(isinstance(use, Lookup) for use in self.uses[view.name])
-            self._add(self._added(moved, output) if is_table else linear.elementwise(moved, output), view, output)
+            self._add(
+                self._added(moved, output) if is_table else linear.elementwise(moved, output), view, output
+            )
         elif (moved_views := rearranged(step, side, view)) is not None:
             for value, views in zip(step.outputs, moved_views, strict=True):
                 self.views[value] += views

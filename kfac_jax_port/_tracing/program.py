@@ -305,7 +305,7 @@ def _in_place_of(eqn: Any, operands: Sequence[Value]) -> Any:
     if name in CALLS:
         return called(eqn) if _worth_opening(eqn, operands) else None
     if name in SPARSE_PRODUCTS and "params" in operands[-1].origins:
-        rewritten = spelled_out
+        rewritten: Callable[..., list[jax.Array]] = spelled_out
     elif name == "scan" and _propagates(eqn, operands):
         rewritten = _unrolled
     else:
