@@ -64,7 +64,8 @@ class Table:
         if add:  # NumPy adds repeated ids slowly
             ids, rows = summed(self.shape[0], ids, rows)
         shape, dtype = rows.shape, rows.dtype
-        io_callback(on_host, None, ids, _to_words(rows), ordered=True)
+        # A GPU's compiler would fuse a slice into the callback, and then abort.
+        io_callback(on_host, None, *jax.lax.optimization_barrier((ids, _to_words(rows))), ordered=True)
 
     def _check_writeable(self) -> None:
         if not self.is_writeable:
