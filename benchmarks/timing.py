@@ -44,7 +44,7 @@ class Training:
         if offload:
             self.state, self.step = (
                 kj.offload(tx.init)(params),
-                kj.offload(step, (0, 1), donate_argnums=(0, 1)),
+                kj.offload(step, (0, 1)),
             )
         else:
             self.state = tx.init(params)

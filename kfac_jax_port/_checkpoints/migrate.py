@@ -45,7 +45,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
 
     An older format has only a row's recent lookups, from which its count is estimated. Formats 1 and 2 also
     lack the running means that size a step. They start again, so the first step has the size of the rate. So
-    does a block that is now read in another way, such as a merged LoRA adapter's.
+    does a block that is now read in another way, such as a merged LoRA adapter's or a former fallback.
     Momentum that averaged steps, where it now averages gradients, starts again too.
 
     Args:

@@ -170,7 +170,8 @@ def kfac(
         momentum: Nesterov momentum at the first step. A layer's then grows towards 0.95. Tables have
             none, unless they are tied to a decoder, so their updates stay row-sparse.
         weight_decay: Decoupled, as in AdamW. It holds a layer's output below about its inverse, so
-            `mask` the layers out of a strong decay that is meant for the tables.
+            `mask` the layers out of a strong decay that is meant for the tables. A small matrix with the
+            fallback, whose steps are as small, takes a decay above 0.1 only in proportion to its RMS.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans like the parameters, a prefix
             of one, or a function from the parameters to either. By default all do. The tree may be partial
             or keyed by whole paths. What it leaves out decays, unless it only says True: `{"bias": False}`
