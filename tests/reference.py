@@ -143,6 +143,9 @@ class Dense:
     def scale(self):
         return 1
 
+    def weight_decay(self, W):
+        return self.o.weight_decay
+
     def input_size(self):
         return 1 if self.reads_data else np.sqrt(mean(self.A))
 
@@ -301,7 +304,13 @@ class Fallback(Dense):
 
     def step(self, M, W, _):
         U = self.divided(M, np.sqrt(self.running("squares", self.gradient**2)))
-        return U / rms(U) * self.ratio(rms(U)) * np.clip(rms(W), len(W) ** -0.5, 1)
+        return U / rms(U) * self.ratio(rms(U)) * self.size(W)
+
+    def size(self, W):
+        return np.clip(rms(W), len(W) ** -0.5, 1) if self.o.normalize else 1
+
+    def weight_decay(self, W):
+        return max(self.o.weight_decay * self.size(W), min(self.o.weight_decay, 0.1))
 
 
 def grown(momentum, t):
@@ -330,8 +339,7 @@ def train(blocks, weights, model, batches, rate, o, is_schedule=False):
             if block.has_momentum and not first:
                 D = block.nesterov(D, o.momentum)
             decaying = W if b is None or o.decay_idle_rows else W * (b > 0)[:, None]
-            step = (
-                block.scale() * (block.under_schedule() if is_schedule else 1) * D + o.weight_decay * decaying
-            )
+            step = block.scale() * (block.under_schedule() if is_schedule else 1) * D
+            step = step + block.weight_decay(W) * decaying
             weights = weights | {name: W - rate(t) * step}
         yield weights

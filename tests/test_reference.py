@@ -21,7 +21,7 @@ BLOCKS = {
     "odd": reference.Fallback,
 }
 EVERY_OPTION = {"damping": 0.3, "absolute_damping": 1e-3, "decay": 0.5, "update_every": 3, "invert_every": 5}
-EVERY_OPTION |= {"momentum": 0.93, "weight_decay": 0.1, "table_scale": 4.0, "steps_per_epoch": 12}
+EVERY_OPTION |= {"momentum": 0.93, "weight_decay": 0.3, "table_scale": 4.0, "steps_per_epoch": 12}
 
 
 def loss_fn(p, batch):
