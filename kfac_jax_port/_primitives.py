@@ -4,7 +4,7 @@ from typing import Any
 
 CALLS = ("jit", "closed_call", "core_call")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-REMAT = ("remat2", "checkpoint", "remat")
+_REMAT = ("remat2", "checkpoint", "remat")
 
 UNCHANGED = (
     *("convert_element_type", "copy", "copy_p", "device_put", "name", "optimization_barrier"),
@@ -28,7 +28,7 @@ _HIGH_LEVEL = {"RematTraced": "remat", "CheckpointName": "name"}
 def primitive_name(eqn: Any) -> str:
     """Returns the name of an equation's primitive, which is "remat" for each form of `jax.checkpoint`."""
     name = _HIGH_LEVEL.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
-    return "remat" if name in REMAT else name
+    return "remat" if name in _REMAT else name
 
 
 def primitive_params(eqn: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Gradient accumulation, for dense and row-sparse gradients."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, w
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
 from kfac_jax_port._optimizer.touched import Room, Touched
-from kfac_jax_port._rows import RowSparse, is_row_sparse, write_rows
+from kfac_jax_port._rows import RowSparse, all_finite, is_row_sparse, write_rows
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -147,8 +146,7 @@ def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
 @jax.jit(inline=True)
 def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.Array]:
     """The state with these gradients in its sums, if they are finite; and whether they are."""
-    finite = (jnp.isfinite(g.rows if is_row_sparse(g) else g).all() for g in grads.values())
-    usable, sums, touched = functools.reduce(operator.and_, finite, jnp.bool(True)), {}, state.touched.split()
+    usable, sums, touched = all_finite(grads.values()), {}, state.touched.split()
     for name, gradient in grads.items():
         if is_row_sparse(gradient):
             ids = jnp.where(usable, gradient.ids, gradient.num_rows)

@@ -11,7 +11,7 @@ from kfac_jax_port._checks import check_flag, with_default_promotion
 from kfac_jax_port._factors.declared import Sides
 from kfac_jax_port._factors.inversion import for_each_matrix
 from kfac_jax_port._optimizer.accumulate import AccumulateState
-from kfac_jax_port._optimizer.state import ScaleByKfacState, entries
+from kfac_jax_port._optimizer.state import ScaleByKfacState, entries, is_kfac_state
 from kfac_jax_port._trees import is_box
 
 
@@ -46,7 +46,7 @@ def diagnostics(state: optax.OptState, *, every_step: bool = True) -> dict[str, 
         (1, 1.0)
     """
     check_flag("every_step", every_step)
-    found = [node for node in jax.tree.leaves(state, _is_state) if _is_state(node)]
+    found = [node for node in jax.tree.leaves(state, is_kfac_state) if is_kfac_state(node)]
     if not found:
         raise TypeError(
             f"This {type(state).__name__} holds no K-FAC state. Pass one from `init`, `update` or `migrate`."
@@ -93,10 +93,6 @@ def _unmeasured(state: ScaleByKfacState) -> dict[str, jax.Array]:
         name: slice(e.offset + e.start, e.offset + e.stop) for name, e in blocks if e.stack in state.inverses
     }
     return {name: lacking[..., span].any(-1) for name, span in spans.items()}
-
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, ScaleByKfacState)
 
 
 def _conditions(state: ScaleByKfacState) -> dict[str, jax.Array]:

@@ -48,6 +48,10 @@ class ScaleByKfacState(NamedTuple):
         return jnp.arange(len(ids)) if len(ids) == len(sweep.applied) else sweep.with_next_rows(ids)[0]
 
 
+def is_kfac_state(node: Any) -> bool:
+    return isinstance(node, ScaleByKfacState)
+
+
 class Entry(NamedTuple):
     """What a block is, and where the state keeps it. As a key, `jit` sees it and a restore compares it."""
 

@@ -16,6 +16,7 @@ from kfac_jax_port._rows.packing import merged, pack_dense, pack_sparse
 from kfac_jax_port._rows.row_average import RowAverage, is_small, read_before
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
+    all_finite,
     as_merged,
     densified,
     is_row_sparse,

@@ -11,7 +11,14 @@ import optax
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
 from kfac_jax_port._rows.row_average import RowAverage, is_small, read_before
-from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse, is_swept, unchecked, with_rows
+from kfac_jax_port._rows.row_sparse import (
+    RowSparse,
+    all_finite,
+    is_row_sparse,
+    is_swept,
+    unchecked,
+    with_rows,
+)
 from kfac_jax_port._rows.sweep import next_in_turn
 from kfac_jax_port._rows.weightings import Clock, Polynomial
 from kfac_jax_port._trees import (
@@ -252,8 +259,7 @@ def _after_rows(
     if gradients is not None:
         cursor = jnp.where(run.end == clock.steps, cursor, 0)  # a dense gradient has ended the lap
         ids, after = placement.auto_sharded(_with_swept_ids, update, cursor, specs=placement.shares_of)
-        is_finite = jnp.stack([jnp.isfinite(x).all() for x in gradients]).all()  # else K-FAC skips the step
-        cursor = jnp.where(is_finite, after % len(table), cursor)
+        cursor = jnp.where(all_finite(gradients), after % len(table), cursor)  # else K-FAC skips the step
     if is_small(update):  # by id, as it may lie on the host
         ids = jnp.arange(len(table), dtype=jnp.int32)
     rows, update = read_before(update, table, ids)

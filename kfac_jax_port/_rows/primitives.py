@@ -11,7 +11,7 @@ import numpy as np
 
 from kfac_jax_port import _primitives as names
 
-CALLS = {*names.CALLS, *names.CUSTOM, *names.REMAT}
+CALLS = {*names.CALLS, *names.CUSTOM, "remat"}
 # Each result is its operand, as far as rows and zeros go.
 MOVES = {*names.UNCHANGED, "real", "conj", "stop_gradient", "psum", "psum_invariant"}
 REDUCTIONS = {  # with what an entry is that adds nothing. Zeros add nothing to the largest of sizes

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax
@@ -209,6 +210,12 @@ def is_row_sparse(value: Any) -> bool:
 
 def densified(value: Any) -> Any:
     return value.to_dense() if is_row_sparse(value) else value
+
+
+def all_finite(values: Iterable[Any]) -> jax.Array:
+    """Whether none of the arrays and row-sparse values holds NaN or inf."""
+    each = (jnp.isfinite(x.rows if is_row_sparse(x) else x).all() for x in values)
+    return functools.reduce(operator.and_, each, jnp.bool(True))
 
 
 def with_rows(value: RowSparse, rows: Any) -> RowSparse:

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._primitives import CALLS, CUSTOM, REMAT, called, primitive_name
+from kfac_jax_port._primitives import CALLS, CUSTOM, called, primitive_name
 from kfac_jax_port._rows import gathered_by, takes_whole_rows, widen
 from kfac_jax_port._tracing.evaluate import switch
 from kfac_jax_port._tracing.pool import pool_p
@@ -133,7 +133,7 @@ class _Run:
         )
         is_long = any(getattr(aval, "shape", ())[:1] in lengths for aval in avals)
         hosts = [x for x in operands if isinstance(x, Version)]
-        if (name in CALLS and is_long) or (hosts and name in (*CALLS, *CUSTOM, *REMAT)):
+        if (name in CALLS and is_long) or (hosts and name in (*CALLS, *CUSTOM, "remat")):
             return self._inlined(called(eqn), operands)
         if hosts and name in SPARSE_PRODUCTS:
             rewritten = jax.make_jaxpr(functools.partial(spelled_out, eqn))(*(x.aval for x in eqn.invars))

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,9 +15,9 @@ import optax
 from kfac_jax_port._optimizer.accumulate import accumulate
 from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.rates import Schedule, schedule
-from kfac_jax_port._optimizer.state import ScaleByKfacState
+from kfac_jax_port._optimizer.state import is_kfac_state
 from kfac_jax_port._optimizer.transforms import kfac
-from kfac_jax_port._rows import is_row_sparse
+from kfac_jax_port._rows import all_finite
 from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._trees import Leaves, PyTree, for_params, working_dtype
@@ -218,7 +217,7 @@ class Optimizer(keras.optimizers.Optimizer):
         """Returns the arguments of `kfac` that are read from variables on each step."""
         if self._untuned is None:
             return {"learning_rate": keras.ops.convert_to_tensor(self.learning_rate)}
-        own = next(filter(_is_kfac_state, jax.tree.leaves(state, _is_kfac_state)))
+        own = next(filter(is_kfac_state, jax.tree.leaves(state, is_kfac_state)))
         # K-FAC reads the schedule at its own count, which differs from Keras's once a batch is skipped.
         start = own.steps + own.skipped_steps - self._position(self._untuned)
         rate, steps_per_epoch = self._untuned.value(start)
@@ -241,7 +240,9 @@ class Optimizer(keras.optimizers.Optimizer):
         trained, state = {name: weights[name] for name in self._state.names}, self._state.value()
         # As in Keras, a batch that overflows is not counted. Nor is one that `accumulate` leaves out.
         is_scaled = scaling or self.loss_scale_factor
-        counts = _all_finite(grads) if is_scaled or self.gradient_accumulation_steps else jnp.bool(True)
+        counts = (
+            all_finite(grads.values()) if is_scaled or self.gradient_accumulation_steps else jnp.bool(True)
+        )
         if is_scaled:
             scale = scaling.dynamic_scale.value if scaling else self.loss_scale_factor
             scale = jnp.where(counts, scale, jnp.nan)  # K-FAC skips NaN, where clipping would hide an inf
@@ -348,12 +349,3 @@ def _layout_of_rows(weight: keras.Variable) -> jax.NamedSharding | None:
     """Returns the sharding that puts one number beside each of the weight's rows, if Keras has placed it."""
     layout = getattr(weight._layout, "backend_layout", weight._layout)
     return layout and jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:1]))
-
-
-def _is_kfac_state(node: Any) -> bool:
-    return isinstance(node, ScaleByKfacState)
-
-
-def _all_finite(grads: Leaves) -> jax.Array:
-    each = (jnp.isfinite(x.rows if is_row_sparse(x) else x).all() for x in grads.values())
-    return functools.reduce(operator.and_, each)
