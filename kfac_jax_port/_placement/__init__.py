@@ -14,6 +14,7 @@ from kfac_jax_port._placement.shardings import (
     auto_sharded,
     batch_splits,
     check_on_device,
+    known_spec,
     may_be_sharded,
     mesh_of,
     replicate,

@@ -17,6 +17,17 @@ def spec_of(array: Any) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
 
 
+def known_spec(array: Any) -> PartitionSpec | None:
+    """Returns how an array is sharded over its mesh, or None if it is traced and its type does not say."""
+    if isinstance(array, jax.core.Tracer):
+        mesh = jax.typeof(array).sharding.mesh
+        return spec_of(array) if mesh.explicit_axes and mesh.are_all_axes_explicit else None
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return sharding.spec
+    return PartitionSpec() if sharding is None or sharding.is_fully_replicated else None
+
+
 def check_on_device(name: str, array: Any) -> None:
     if is_array(array) and jax.typeof(array).memory_space == jax.memory.Space.Host:
         raise ValueError(

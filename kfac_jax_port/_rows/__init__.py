@@ -5,10 +5,12 @@ from kfac_jax_port._rows.access import (
     gathered_by,
     integers,
     representatives,
+    take_from_each,
     take_rows,
     takes_whole_rows,
     widen,
     write_rows,
+    write_to_each,
 )
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.pack import Merged, Pack

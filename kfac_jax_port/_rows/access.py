@@ -1,17 +1,22 @@
 """Reading and writing rows of a table, in place and wherever it lies. Ids out of range do nothing."""
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows import exchange
 from kfac_jax_port._rows.merging import first_occurrence
-from kfac_jax_port._rows.partitioned import on_mesh
+from kfac_jax_port._rows.partitioned import Access, without_exchange
+
+ByTable = Mapping[Any, jax.Array]
+Specs = Mapping[Any, PartitionSpec | None] | None
 
 
 def integers(name: str, ids: Any) -> jax.Array:
@@ -35,39 +40,81 @@ def widen(ids: Any, num_rows: int) -> jax.Array:
     return jnp.where(inside, ids.astype(jnp.int32), num_rows)
 
 
-def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
-    if not (placement.Spread.of(table, ids) and ids.size and table.size):
-        return exchange.get(table, ids)
-    return on_mesh("take", table, ids.ravel()).reshape(*ids.shape, *table.shape[1:])
-
-
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`, with zeros for ids out of range. The rows are sharded like the ids."""
-    placement.check_on_device("A table", table)
-    specs = jax.sharding.PartitionSpec(*placement.spec_of(ids))
-    return placement.auto_sharded(_take, table, ids, specs=specs)
-
-
-def _write(how: str, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    rows = rows.astype(table.dtype)
-    if placement.Spread.of(table, ids, rows) and rows.size:
-        return on_mesh(how, table, ids, rows)
-    return exchange.put(table, placement.replicate(ids), placement.replicate(rows), how)
+    return take_from_each({0: table}, {0: ids})[0]
 
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, *, add: bool) -> jax.Array:
     """The table with `rows` added at flat `ids`, or put there."""
-    placement.check_on_device("A table", table)
-    write = functools.partial(_write, "add" if add else "set")
-    return placement.auto_sharded(write, table, ids, rows, specs=placement.spec_of(table))
+    return write_to_each({0: table}, {0: ids}, {0: rows}, add=add)[0]
+
+
+def take_from_each(tables: ByTable, ids: ByTable, specs: Specs = None) -> dict[Any, jax.Array]:
+    """`take_rows` for several tables. On a mesh, those of one width and sharding share an exchange.
+
+    Inside `auto_sharded` no type shows a sharding, so `specs` may give the tables' `known_spec` from outside.
+    """
+    return _for_each("take", specs, tables, ids)
+
+
+def write_to_each(
+    tables: ByTable, ids: ByTable, rows: ByTable, *, add: bool, specs: Specs = None
+) -> dict[Any, jax.Array]:
+    """`write_rows` for several tables, which share exchanges as in `take_from_each`."""
+    return _for_each("add" if add else "set", specs, tables, ids, rows)
+
+
+def _for_each(how: str, specs: Specs, tables: ByTable, *others: ByTable) -> dict[Any, jax.Array]:
+    found, exchanges = {}, collections.defaultdict[Any, dict[Any, Any]](dict)
+    for key, table in tables.items():
+        placement.check_on_device("A table", table)
+        operands = table, *(by_table[key] for by_table in others)
+        spread = placement.Spread.of(operands)
+        if spread and all(x.size for x in operands):
+            spec = placement.known_spec(table) if specs is None else specs[key]
+            access = Access(how, spread, None if spec is None else _cut_to(spec, table.ndim))
+            exchanges[access, table.shape[1:], table.dtype, placement.mesh_of(operands)][key] = operands
+        else:
+            alone = functools.partial(_without_exchange, how)
+            found[key] = placement.auto_sharded(alone, *operands, specs=_result_spec(*operands))
+    for (access, *_), by_table in exchanges.items():
+        each = list(by_table.values())
+        results = placement.auto_sharded(
+            functools.partial(_in_one_exchange, access), each, specs=[_result_spec(*x) for x in each]
+        )
+        found |= zip(by_table, results, strict=True)
+    return {key: found[key] for key in tables}
+
+
+def _cut_to(spec: PartitionSpec, ndim: int) -> PartitionSpec:
+    """With an entry for each axis, so that equal shardings have equal specs."""
+    return PartitionSpec(*(*spec, *[None] * ndim)[:ndim])
+
+
+def _result_spec(table: jax.Array, ids: jax.Array, *rows: jax.Array) -> PartitionSpec:
+    return PartitionSpec(*placement.spec_of(table if rows else ids))
+
+
+def _without_exchange(how: str, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> jax.Array:
+    return without_exchange(how, table, ids, *(x.astype(table.dtype) for x in rows))
+
+
+def _in_one_exchange(access: Access, each: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+    tables, ids, *rows = zip(*each, strict=True)
+    if rows:
+        return access(tables, ids, [x.astype(tables[0].dtype) for x in rows[0]])
+    taken = access(tables, [x.ravel() for x in ids])
+    return [x.reshape(*own.shape, *x.shape[1:]) for x, own in zip(taken, ids, strict=True)]
 
 
 def by_segment(rows: jax.Array, ids: jax.Array, count: int, how: str = "add") -> jax.Array:
     """`segment_sum`, or with "max" `segment_max`. On a mesh, each device makes its share of the result."""
-    if not (spread := placement.Spread.of(rows, ids)):
+    if not (spread := placement.Spread.of(rows, ids)) or not (rows.size and count):
         return (jax.ops.segment_sum if how == "add" else jax.ops.segment_max)(rows, ids, count)
     start = jnp.full((spread.padded(count), *rows.shape[1:]), 0 if how == "add" else -jnp.inf, rows.dtype)
-    return spread.place(_write(how, spread.place(start), ids, rows))[:count]
+    (result,) = Access(how, spread, PartitionSpec(spread.axes))([start], [ids], [rows])
+    return result[:count]
 
 
 def representatives(*keys: jax.Array, bound: int | None = None) -> jax.Array:

@@ -1,12 +1,15 @@
-"""One device's part in sending ids and rows to the devices that own them.
+"""Sending ids and rows to the devices that own them, for several tables at once.
 
 Shapes are static, and ids are skewed. So a device sends each distinct id once, in a buffer with equal room
 for every other device, and what does not fit goes in another round. No array is much longer than its ids.
+The tables of one exchange share the sort of their ids, the buffer and the rounds.
 """
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,41 +17,99 @@ import jax.numpy as jnp
 from kfac_jax_port._rows.merging import scramble
 
 Axes = tuple[Hashable, ...]
+Arrays = Sequence[jax.Array]  # one for each table
 _ROOM = 1.25  # over an even share; 256 random ids for each device fit in one round 9,999 times in 10,000
 _EMPTY = -2
 
 
-class _Route(NamedTuple):
-    """Where each entry goes. Repeats go to one slot."""
+@dataclasses.dataclass(frozen=True)
+class Owners:
+    """The devices that hold the tables' rows, seen from inside a `shard_map` whose `axes` split them.
 
-    owners: jax.Array
-    ranks: jax.Array  # among the distinct keys for that owner, in their order; negative if it is not sent
-    devices: int
-    room: int
+    An exchange reaches devices and tables only through these methods. `HiddenOwners` has them for tables that
+    cannot enter a `shard_map`.
+    """
+
+    axes: Axes
+
+    def on_each(self, fn: Callable[..., tuple[Any, Any]], *shares: Any) -> tuple[Any, Any]:
+        """Runs `fn` on each device. It gives that device's results, and some that all agree on."""
+        return fn(*shares)
+
+    def at_owner(self, fn: Callable[..., jax.Array], table: jax.Array, *received: jax.Array) -> jax.Array:
+        """Runs `get` or `put` on each device's shard of `table`, with the ids and rows that it received."""
+        return fn(table, *received)
+
+    def shard_length(self, length: int) -> int:
+        """Returns the number of rows that one device holds, given the `len` of the table."""
+        return length
+
+    def locate(self, ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+        """Returns the device that each id is sent to, and its row there. A device out of range is none."""
+        devices, rows = jnp.divmod(ids, length)
+        return jnp.where(devices == jax.lax.axis_index(self.axes), -1, devices), rows
+
+    def unsent(self, fn: Callable[..., jax.Array], table: jax.Array, ids: jax.Array, *rows: Any) -> jax.Array:
+        """Runs `get` or `put` for the ids that `locate` sends nowhere because this device owns them."""
+        return fn(table, ids - jax.lax.axis_index(self.axes) * len(table), *rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    """When and where each entry is sent. Repeats share a slot.
+
+    The buffer has a part for each device, and that has a segment for each table.
+    """
+
+    rounds: jax.Array  # negative for an entry that is not sent
+    places: jax.Array  # in the buffer
+    devices: int = dataclasses.field(metadata={"static": True})
+    counts: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of each table's entries
+    rooms: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # the lengths of the segments
 
     @classmethod
-    def of(cls, owners: jax.Array, keys: Sequence[jax.Array], devices: int, most: int) -> "_Route":
-        """An owner of `devices` is none. No owner is sent more than `most` distinct keys."""
-        (sorted_owners, *ordered), order = _sorted(owners, *keys)
-        numbers = jnp.cumsum(_starts(sorted_owners, *ordered), dtype=jnp.int32)
-        ranks = numbers - jax.lax.cummax(jnp.where(_starts(sorted_owners), numbers, 0))
-        ranks = _unsorted(jnp.where(sorted_owners < devices, ranks, -1), order)
-        return cls(owners, ranks, devices, min(int(-(-_ROOM * len(owners) // devices)), len(owners), most))
+    def of(cls, owners: Arrays, keys: Arrays, devices: int, most: Sequence[int]) -> "_Route":
+        """`keys` tell entries apart, and lie table after table. No owner gets over `most` of a table's."""
+        counts, owner = tuple(map(len, owners)), _joined(owners)
+        rooms = tuple(min(int(-(-_ROOM * n // devices)), n, m) for n, m in zip(counts, most, strict=True))
+
+        def by_entry(by_table: Any) -> jax.Array:
+            return _joined([jnp.full(n, x, jnp.int32) for n, x in zip(counts, by_table, strict=False)])
+
+        is_sent = (owner >= 0) & (owner < devices)
+        starts = jnp.where(is_sent, owner * sum(rooms) + by_entry(itertools.accumulate([0, *rooms])), -1)
+        (segments, *ordered), order = _sorted(starts, *keys)
+        numbers = jnp.cumsum(_starts(segments, *ordered), dtype=jnp.int32)
+        ranks = _unsorted(numbers - jax.lax.cummax(jnp.where(_starts(segments), numbers, 0)), order)
+        rounds, places = jax.lax.div(ranks, by_entry(rooms)), jax.lax.rem(ranks, by_entry(rooms))
+        return cls(jnp.where(is_sent, rounds, -1), starts + places, devices, counts, rooms)
 
     @property
     def size(self) -> int:
-        return self.devices * self.room
-
-    def rounds(self, axes: Axes) -> jax.Array:
-        return jax.lax.pmax(self.ranks.max() // self.room + 1, axes)
+        return self.devices * sum(self.rooms)
 
     def slots(self, round_: Any) -> jax.Array:
         """Past the buffer's end for an entry of another round."""
-        places = self.ranks - round_ * self.room
-        return jnp.where((places >= 0) & (places < self.room), self.owners * self.room + places, self.size)
+        return jnp.where(self.rounds == round_, self.places, self.size)
 
-    def buffer(self, slots: jax.Array, values: jax.Array, fill: Any, how: str = "set") -> jax.Array:
-        return put(jnp.full((self.size, *values.shape[1:]), fill, values.dtype), slots, values, how)
+    def buffer(self, round_: Any, values: jax.Array, fill: Any, how: str = "set") -> jax.Array:
+        empty = jnp.full((self.size, *values.shape[1:]), fill, values.dtype)
+        return put(empty, self.slots(round_), values, how)
+
+    def by_table(self, buffer: jax.Array) -> Arrays:
+        """Returns each table's segments of a buffer, device after device."""
+        parts = jax.lax.split(buffer.reshape(self.devices, -1, *buffer.shape[1:]), self.rooms, 1)
+        return [jax.lax.collapse(part, 0, 2) for part in parts]
+
+    def from_tables(self, segments: Arrays) -> jax.Array:
+        """Undoes `by_table`."""
+        parts = [x.reshape(self.devices, -1, *x.shape[1:]) for x in segments]
+        return jax.lax.collapse(jax.lax.concatenate(parts, 1), 0, 2)
+
+
+def _joined(arrays: Arrays) -> jax.Array:
+    return jax.lax.concatenate(arrays, 0)
 
 
 def _sorted(*keys: jax.Array) -> tuple[Sequence[jax.Array], jax.Array]:
@@ -81,50 +142,77 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array, how: str) -> jax.Arra
     return getattr(table.at[ids], how)(rows, mode="drop", wrap_negative_indices=False)
 
 
-def _to_others(shard: jax.Array, ids: jax.Array, axes: Axes) -> tuple[_Route, jax.Array, jax.Array]:
-    """The route of the ids that other devices own; each id's row in its shard; and that, for this one's."""
-    devices, length = jax.lax.axis_size(axes), len(shard)
-    owners, rows = jnp.divmod(ids, length)
-    is_own = owners == jax.lax.axis_index(axes)
-    owners = jnp.where(is_own | (ids < 0), devices, jnp.minimum(owners, devices))
-    return _Route.of(owners, [rows], devices, length), rows, jnp.where(is_own, rows, -1)
+def _routed(tables: Arrays, ids: Arrays, owners: Owners) -> tuple[tuple[_Route, jax.Array], jax.Array]:
+    """Returns the route of the ids with each one's row at its owner; and the number of rounds."""
+    lengths = [*map(len, tables)]
+
+    def route(ids: Arrays) -> tuple[tuple[_Route, jax.Array], jax.Array]:
+        devices, rows = zip(*map(owners.locate, ids, lengths), strict=True)
+        most, keys = [*map(owners.shard_length, lengths)], _joined(rows)
+        found = _Route.of(devices, [keys], jax.lax.axis_size(owners.axes), most)
+        return (found, keys), jax.lax.pmax(found.rounds.max() + 1, owners.axes)
+
+    return owners.on_each(route, ids)
 
 
-def take(shard: jax.Array, ids: jax.Array, axes: Axes) -> jax.Array:
-    """The rows of flat `ids`, from a table that `axes` split. Ids out of range give zeros."""
-    if not axes:
-        return get(shard, ids)
-    route, wanted, own = _to_others(shard, ids, axes)
+def take(tables: Arrays, ids: Arrays, owners: Owners) -> list[jax.Array]:
+    """Returns each table's rows for its flat ids, with zeros for those out of range."""
+    if not owners.axes:
+        return [*map(get, tables, ids)]
+    (route, wanted), rounds = _routed(tables, ids, owners)
 
-    def one_round(round_: jax.Array, rows: jax.Array) -> jax.Array:
-        slots = route.slots(round_)
-        asked = _swapped(route.buffer(slots, wanted, 0), axes)
-        answers = _swapped(jnp.take(shard, asked, 0, mode="clip"), axes)
-        is_answered = jnp.expand_dims(slots < route.size, range(1, rows.ndim))
-        return jnp.where(is_answered, jnp.take(answers, slots, 0, mode="clip"), rows)
+    def one_round(round_: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
+        def ask(route: _Route, wanted: jax.Array) -> tuple[Arrays, None]:
+            return route.by_table(_swapped(route.buffer(round_, wanted, 0), owners.axes)), None
 
-    return jax.lax.fori_loop(0, route.rounds(axes), one_round, get(shard, own))
+        def receive(route: _Route, answers: Arrays, rows: Arrays) -> tuple[list[jax.Array], None]:
+            buffer, slots = _swapped(route.from_tables(answers), owners.axes), route.slots(round_)
+            is_answered = jnp.expand_dims(slots < route.size, range(1, buffer.ndim))
+            merged = jnp.where(is_answered, _get_in_range(buffer, slots), _joined(rows))
+            return list(jax.lax.split(merged, route.counts)), None
+
+        asked, _ = owners.on_each(ask, route, wanted)
+        answers = [owners.at_owner(_get_in_range, *pair) for pair in zip(tables, asked, strict=True)]
+        return owners.on_each(receive, route, answers, rows)[0]
+
+    first = [owners.unsent(get, *pair) for pair in zip(tables, ids, strict=True)]
+    return jax.lax.fori_loop(0, rounds, one_round, first)
 
 
-def write(shard: jax.Array, ids: jax.Array, rows: jax.Array, axes: Axes, how: str) -> jax.Array:
-    """The shard after all devices' `rows` have gone to their `ids`."""
+def _get_in_range(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def write(tables: Arrays, ids: Arrays, rows: Arrays, owners: Owners, how: str) -> list[jax.Array]:
+    """Returns the tables after all devices' `rows` have gone to their `ids`. `how` is as in `put`."""
+    change = functools.partial(put, how=how)
+    if not owners.axes:
+        return [*map(change, tables, ids, rows)]
+    (route, places), rounds = _routed(tables, ids, owners)
+
+    def one_round(round_: jax.Array, tables: list[jax.Array]) -> list[jax.Array]:
+        def send(route: _Route, places: jax.Array, rows: Arrays) -> tuple[list[Arrays], None]:
+            fill = -jnp.inf if how == "max" else 0
+            buffers = route.buffer(round_, places, -1), route.buffer(round_, _joined(rows), fill, how)
+            return [route.by_table(_swapped(buffer, owners.axes)) for buffer in buffers], None
+
+        received, _ = owners.on_each(send, route, places, rows)
+        return [owners.at_owner(change, *each) for each in zip(tables, *received, strict=True)]
+
+    first = [owners.unsent(change, *each) for each in zip(tables, ids, rows, strict=True)]
+    return jax.lax.fori_loop(0, rounds, one_round, first)
+
+
+def add(shard: jax.Array, ids: jax.Array, rows: jax.Array, axes: Axes) -> jax.Array:
+    """Inside `shard_map`, adds all devices' `rows` to a table that `axes` split, and returns the shard."""
     if not (axes and len(ids)):
-        return put(shard, ids, rows, how)
+        return put(shard, ids, rows, "add")
     length = len(shard) * jax.lax.axis_size(axes)
-    if how == "add" and length <= len(ids):  # the whole table is no larger than a buffer
-        whole = put(jnp.zeros_like(shard, shape=(length, *shard.shape[1:])), ids, rows, how)
-        return shard + jax.lax.psum_scatter(whole, axes, tiled=True)
-    route, places, own = _to_others(shard, ids, axes)
-
-    def one_round(round_: jax.Array, shard: jax.Array) -> jax.Array:
-        slots = route.slots(round_)
-        sent = (
-            route.buffer(slots, places, -1),
-            route.buffer(slots, rows, -jnp.inf if how == "max" else 0, how),
-        )
-        return put(shard, _swapped(sent[0], axes), _swapped(sent[1], axes), how)
-
-    return jax.lax.fori_loop(0, route.rounds(axes), one_round, put(shard, own, rows, how))
+    if length > len(ids):
+        return write([shard], [ids], [rows], Owners(axes), "add")[0]
+    # The whole table is no larger than a buffer.
+    whole = put(jnp.zeros_like(shard, shape=(length, *shard.shape[1:])), ids, rows, "add")
+    return shard + jax.lax.psum_scatter(whole, axes, tiled=True)
 
 
 def elect(keys: Sequence[jax.Array], offers: jax.Array, asks: jax.Array, axes: Axes) -> tuple[Any, Any]:
@@ -141,10 +229,10 @@ def elect(keys: Sequence[jax.Array], offers: jax.Array, asks: jax.Array, axes: A
 
     def one_round(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
         found = carry[1]
-        route = _Route.of(jnp.where(found[:, 1] == _EMPTY, owners, devices), keys, devices, len(owners))
+        route = _Route.of([jnp.where(found[:, 1] == _EMPTY, owners, -1)], keys, devices, [len(owners)])
         slots, message = route.slots(0), jnp.stack([*keys, favoured, jnp.maximum(offers, -1)], 1)
-        received = _swapped(route.buffer(slots, message, -(2**31), "max"), axes)
-        answers = _swapped(_winners(*jnp.unstack(received, axis=1), room=route.room), axes)
+        received = _swapped(route.buffer(0, message, -(2**31), "max"), axes)
+        answers = _swapped(_winners(*jnp.unstack(received, axis=1), room=route.rooms[0]), axes)
         found = jnp.where((slots < route.size)[:, None], get(answers, slots), found)
         return jax.lax.psum((found[:, 1] == _EMPTY).sum(), axes) > 0, found
 

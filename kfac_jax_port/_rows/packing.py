@@ -176,7 +176,7 @@ def _merge(
         rows[: len(long)] = own.pad(rows[: len(long)]) if part[1:] else rows[: len(long)]
         entries = jax.lax.concatenate([x.astype(working_dtype(x.dtype)) for x in rows], 0)
         zeros, slots = jnp.zeros((count, entries.shape[1]), entries.dtype), jax.lax.concatenate(targets, 0)
-        matrices.append(exchange.write(zeros, slots[: len(entries)], entries, spread.axes, "add"))
+        matrices.append(exchange.add(zeros, slots[: len(entries)], entries, spread.axes))
     counts, by_table = tuple(map(len, parts)), [distinct[name] for name in names]
     return Pack(
         tuple(names), tiling, counts, matrices, by_table, jax.lax.concatenate(found, 0), spread, bool(spread)
