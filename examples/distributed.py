@@ -1,5 +1,7 @@
 """Trains on several processes, with the table sharded by rows and the batch split between them.
 
+Then the vocabulary grows, and the parameters are averaged. Each process handles only its own rows.
+
 python examples/distributed.py                      # one process
 python examples/distributed.py --processes 2 --id 0 &
 python examples/distributed.py --processes 2 --id 1
@@ -11,7 +13,6 @@ import functools
 import jax
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 
 import kfac_jax_port as kj
 
@@ -20,7 +21,7 @@ parser.add_argument("--coordinator", default="127.0.0.1:29500", help="where proc
 parser.add_argument("--processes", type=int, default=1)
 parser.add_argument("--id", type=int, default=0, help="this process's number, from 0")
 parser.add_argument("--shards", type=int, default=96, help="a multiple of the number of devices")
-parser.add_argument("--save", help="a .npz file for the final parameters")
+parser.add_argument("--save", help="a .npz file for the averaged parameters")
 args = parser.parse_args()
 if args.processes > 1:
     jax.distributed.initialize(
@@ -42,7 +43,7 @@ def loss_fn(params, ids):
     return kj.losses.softmax_cross_entropy_with_integer_labels(logits, ids % 3).mean()
 
 
-tx = kj.kfac(kj.schedule(30), loss_fn, jax.ShapeDtypeStruct((256,), "int32"))
+tx = optax.chain(kj.kfac(kj.schedule(30), loss_fn, jax.ShapeDtypeStruct((256,), "int32")), kj.track_average())
 state = tx.init(params)
 
 
@@ -60,6 +61,13 @@ for index in range(30):
     if index % 10 == 9 and args.id == 0:
         print(f"step {index + 1}: loss {float(loss):.4f}")
 
-final = multihost_utils.process_allgather(params, tiled=True)
-if args.save and args.id == 0:
-    np.savez(args.save, table=layout.unshard(final["table"]), kernel=final["kernel"])
+# All processes make these calls. To train on, `loss_fn` would locate its ids in the new layout.
+grown = kj.RowLayout(1200, split, "modulo", shards=args.shards)
+fresh = params | {"table": grown.shard(rng.normal(0, 0.1, (1200, 8)).astype("float32"))}
+params, state = kj.migrate((params, state), (fresh, tx.init(fresh)), layouts={"table": (layout, grown)})
+average = kj.averaged(state, params)
+
+if args.save:
+    table = grown.unshard(average["table"])  # this alone gathers a table; Orbax would store it by shards
+    if args.id == 0:
+        np.savez(args.save, table=table, kernel=average["kernel"])

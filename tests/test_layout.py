@@ -151,6 +151,27 @@ def test_an_array_of_the_same_length_in_the_order_of_the_ids_is_never_taken_for_
 
 
 @pytest.mark.parametrize("name", ["kfac", "adam"])
+def test_growth_on_a_mesh_refuses_another_dtype(name):
+    """A device would round float64 in silence."""
+    old, new = modulo(), modulo(17)
+    stored = jax.tree.map(
+        lambda x: np.asarray(x, "float64") if x.shape[:1] == (12,) else x, start(old, name)[1]["state"]
+    )
+    with pytest.raises(ValueError, match="table' is float64 in `stored`, and float32"):
+        kj.migrate(stored, start(new, name, 17)[1]["state"], layouts={"table": (old, new)})
+
+
+def test_shapes_on_an_explicit_mesh_take_their_devices_from_set_mesh():
+    mesh = split(4).mesh.update(axis_types=(jax.sharding.AxisType.Explicit,))
+    table = jax.device_put(jnp.ones((8, 2)), jax.NamedSharding(mesh, jax.P("x", None)))
+    shapes = jax.eval_shape(jnp.negative, table)
+    with pytest.raises(ValueError, match=r"name no devices.*set_mesh"):
+        kj.migrate(np.ones((8, 2), "float32"), shapes)
+    with jax.set_mesh(mesh):
+        assert kj.migrate(np.ones((8, 2), "float32"), shapes).sharding == table.sharding
+
+
+@pytest.mark.parametrize("name", ["kfac", "adam"])
 def test_the_default_padding_follows_the_devices_through_migrate(name):
     runs = serialization.msgpack_restore((DATA / "kfac_format_2_layouts.msgpack").read_bytes())
     layout = kj.RowLayout(ROWS, split(2))

@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
     "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_offload", "_optimizer"},
     "linen": {"_bag", "_extra_args", "_trees"},
-    "keras": {"_checkpoints", "_optimizer", "_rows", "_tracing", "_trees"},
+    "keras": {"_checkpoints", "_optimizer", "_placement", "_rows", "_tracing", "_trees"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 from kfac_jax_port._checkpoints.flat import Flat, Path, below, index_of, without
 from kfac_jax_port._checkpoints.refill import sides
 from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._placement import shards
 from kfac_jax_port._trees import name_of
 
 
@@ -23,7 +24,7 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
         stored["starts", json.dumps(entry._replace(stack=stack))] = None
         has_sweeps = any(leaf is not None for leaf in below(stored, ("sweeps",)).values())
         for path, leaf in like.items():
-            fresh = np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+            fresh = shards.blank(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
             is_anothers = path[2:3] == ("rows",) and path[3] != name
             if path[0] in ("stacks", "histories") and path[1] == entry.stack and not is_anothers:
                 stored[path[0], stack, *path[2:]] = fresh
@@ -31,7 +32,7 @@ def with_blocks_anew(stored: Flat, like: Flat) -> Flat:
                 stored[path] = fresh
     kept = np.isin(sorted(old), list(index_of(stored)))
     for field in ("unscheduled_refreshes", "step_sizes") if not kept.all() else ():  # one for each block
-        stored[(field,)] = np.asarray(stored[(field,)])[kept]
+        stored[(field,)] = shards.to_host(stored[(field,)])[kept]
     return stored
 
 

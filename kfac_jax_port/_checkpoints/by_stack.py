@@ -12,6 +12,7 @@ from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, index_of
 from kfac_jax_port._factors.buckets import Layout
 from kfac_jax_port._factors.declared import Inverses
 from kfac_jax_port._optimizer.state import layouts
+from kfac_jax_port._placement import shards
 from kfac_jax_port._rules.history import BlockHistory
 
 _JOINED = ("places", "history", "statistics", "inverses")
@@ -26,7 +27,7 @@ def cut(state: Flat) -> Flat:
         return (
             np.zeros(found.shape, found.dtype)
             if isinstance(found, jax.ShapeDtypeStruct)
-            else np.asarray(found)
+            else shards.to_host(found)
         )
 
     parts = {path: leaf for path, leaf in state.items() if path[0] not in _JOINED}
@@ -36,7 +37,8 @@ def cut(state: Flat) -> Flat:
         buckets = [array(*root, str(index)) for index in range(len(layout.members))]
         parts |= {path: layout.take(buckets, name) for name, path in paths.items()}
     for root, spans in _vectors(state).items():
-        parts |= {path: array(*root)[span] for path, span in spans.items()}
+        vector = array(*root)
+        parts |= {path: vector[span] for path, span in spans.items()}
     return parts
 
 
@@ -58,7 +60,8 @@ def joined(parts: Flat, like: Flat) -> Flat:
 
 def _buckets(state: Flat) -> list[tuple[Path, Layout, dict[Any, Path]]]:
     """Each list of buckets: its path, its layout, and its members' paths once they are cut."""
-    statistics, features = layouts({path[0] for path in below(state, ("places",))})
+    # Sorted, since all processes must go through the arrays in one order.
+    statistics, features = layouts(sorted({path[0] for path in below(state, ("places",))}))
     found = [
         (("statistics",), statistics, {x: ("stacks", x[0], "statistics", *x[1:]) for x in statistics.places})
     ]

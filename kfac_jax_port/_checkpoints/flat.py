@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from kfac_jax_port._optimizer.state import Entry, ScaleByKfacState, entries
+from kfac_jax_port._placement import shards
 from kfac_jax_port._trees import name_of
 
 Path = tuple[str, ...]
@@ -47,6 +49,30 @@ class Reader:
                 f"`like` has no place for {sorted(map(name_of, self.unread))[:5]} of `stored`, which would "
                 "be lost. Build it with the model and the chain that the stored run had."
             )
+
+
+def check_dtype(value: Any, like: Any, name: str) -> None:
+    if getattr(value, "dtype", like.dtype) != like.dtype:
+        raise ValueError(
+            f"{name!r} is {value.dtype} in `stored`, and {like.dtype} in `like`. Build `like` from "
+            "parameters of the stored run's dtype, and with its setting of `jax_enable_x64`."
+        )
+
+
+def sharding_for(value: Any, like: Any) -> jax.sharding.Sharding | None:
+    """Returns the sharding that `value` must get to stand in for `like`, or None if any will do."""
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        return like.sharding if getattr(like, "committed", False) else None
+    if like.sharding is None:  # as from `jax.eval_shape` on an automatic mesh
+        return value.sharding if shards.spans_processes(value) else None
+    if not isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return like.sharding
+    if (mesh := jax.sharding.get_mesh()).abstract_mesh != like.sharding.mesh:
+        raise ValueError(
+            f"The shapes in `like` name no devices, only {like.sharding.mesh}. Call `migrate` inside "
+            "`jax.set_mesh` of that mesh, or pass real arrays from `init`."
+        )
+    return like.sharding.update(mesh=mesh)
 
 
 def diagonal(factor: np.ndarray) -> np.ndarray:

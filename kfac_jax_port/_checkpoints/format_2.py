@@ -4,6 +4,7 @@ Format 2 had two updates, with a rule for each. Neither kept the running means t
 at zero, which stands for unknown, so the first step has the size of the rate, as the last one had.
 """
 
+import functools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from kfac_jax_port import _settings as settings
 from kfac_jax_port._checkpoints.flat import FORMAT_2, FORMAT_4, Flat, Reader, below, diagonal
 from kfac_jax_port._checkpoints.format_3 import rows_of
 from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._placement import shards
 from kfac_jax_port._rows.sweep import turns
 from kfac_jax_port._rules.history import BlockHistory
 
@@ -26,14 +28,14 @@ def from_format_2(stored: Flat) -> Flat:
     for path, leaf in stored.items():
         match path:
             case ("stacks", stack, "counts", name):
-                recent, zeros = np.asarray(leaf) / stored["stacks", stack, "unit"], np.zeros_like(leaf)
-                flat["stacks", stack, "rows", name] = rows_of(recent, zeros, zeros, int(stored["steps",]))
+                unit, steps = np.asarray(stored["stacks", stack, "unit"]), int(stored["steps",])
+                rows = shards.map_shards(functools.partial(_rows_of_counts, unit, steps), leaf)
+                flat["stacks", stack, "rows", name] = rows
             case ("stacks", name, "squares"):
                 flat["stacks", name, "squares", name] = leaf
-            case ("sweeps", name, "applied"):  # the sweep went through all tables in plain order
-                ids, cursor = np.arange(len(leaf)), np.asarray(stored["sweeps", name, "cursor"])
-                passed = np.int8(turns(ids, len(ids)) < cursor) - (ids < cursor)
-                flat[path] = np.asarray(leaf) - passed * np.asarray(stored["sweeps", name, "last_lap"])
+            case ("sweeps", name, "applied"):
+                sweep = below(stored, ("sweeps", name))
+                flat[path] = shards.map_shards(functools.partial(_swept_in_turns, sweep), leaf)
             case ("stacks", _, "unit"):
                 pass
             case (field, *_) if field not in (*FORMAT_2, "starts", "histories"):
@@ -46,6 +48,17 @@ def from_format_2(stored: Flat) -> Flat:
     return flat
 
 
+def _rows_of_counts(unit: np.ndarray, steps: int, counts: np.ndarray, _: shards.Index) -> np.ndarray:
+    return rows_of(counts / unit, np.zeros_like(counts), np.zeros_like(counts), steps)
+
+
+def _swept_in_turns(sweep: Flat, applied: np.ndarray, index: shards.Index) -> np.ndarray:
+    """Converts part of a sweep's `applied`. Format 2 went through all tables in plain order."""
+    ids, cursor = np.r_[index[0]], np.asarray(sweep["cursor",])
+    passed = np.int8(turns(ids, len(sweep["applied",])) < cursor) - (ids < cursor)
+    return applied - passed * np.asarray(sweep["last_lap",])
+
+
 def _added(stored: Flat, entry: Entry) -> Flat:
     """The history of a block's stack, and the arrays that its rule has gained."""
     old, name = below(stored, ("stacks", entry.stack)), next(iter(entry.shapes))
@@ -53,7 +66,7 @@ def _added(stored: Flat, entry: Entry) -> Flat:
         return {}
 
     def take(*path: str) -> np.ndarray:
-        return np.asarray(Reader(old).take(path, name))
+        return shards.to_host(Reader(old).take(path, name))
 
     is_measured = entry.rule not in ("identity", "squared")
     ones = np.ones_like(take("inverses", "output_mean")) if is_measured else np.ones(1, np.float32)
@@ -71,7 +84,7 @@ def _added(stored: Flat, entry: Entry) -> Flat:
         entries = take("inverses", "output").shape[1]
         added = {("statistics", "deviations"): zeros(entries)}
         for key, empty in (("input", zeros(entries)), ("rows", zeros())):
-            added["statistics", key] = np.asarray(old.get(("statistics", key), empty))
+            added["statistics", key] = shards.to_host(old.get(("statistics", key), empty))
         squares, mean = _standardized(added["statistics", "input"], added["statistics", "rows"])
         squares = np.maximum(squares, settings.INPUT_DAMPING)
         inverses = {"scales": squares, "whitening": 1 / squares, "feature_mean": mean}
@@ -84,7 +97,7 @@ def _added(stored: Flat, entry: Entry) -> Flat:
             side = min(whitening.shape[1], take("inverses", "output").shape[1])
             added = {("statistics", "deviations"): np.zeros_like(whitening), ("gram",): zeros(side, side)}
     added |= {("inverses", key): x for key, x in inverses.items()}
-    flat: Flat = {("histories", entry.stack, key): np.asarray(x) for key, x in history.items()}
+    flat: Flat = {("histories", entry.stack, key): shards.to_host(x) for key, x in history.items()}
     return flat | {("stacks", entry.stack, *path): x for path, x in added.items()}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from kfac_jax_port._checkpoints import by_stack
 from kfac_jax_port._checkpoints.flat import FORMAT_3, FORMAT_4, Flat, Path, Reader, below, without
+from kfac_jax_port._placement import shards
 from kfac_jax_port._rules import row_state
 from kfac_jax_port._rules.history import BlockHistory
 
@@ -24,7 +25,7 @@ def from_format_3(stored: Flat) -> Flat:
     reader = Reader(stored)
     steps, zeros = (
         int(reader.take(("steps",), "steps")),
-        np.zeros_like(reader.take(("history", "typical_norm"), "history")),
+        np.zeros_like(shards.to_host(reader.take(("history", "typical_norm"), "history"))),
     )
     stored = without(stored, FORMAT_3) | {FORMAT_4: np.int32(4)}
     # A distance of 1 keeps a layer's unit at 1, as it was.
@@ -35,7 +36,7 @@ def from_format_3(stored: Flat) -> Flat:
     for path, leaf in list(flat.items()):
         match path:
             case ("stacks", _, "rows", *_):
-                flat[path] = rows_of(*_decoded(np.asarray(leaf), steps), steps)
+                flat[path] = shards.map_shards(lambda rows, _: rows_of(*_decoded(rows, steps), steps), leaf)
             case ("stacks", stack, "gram", *_) if not np.any(leaf):  # its steps may have had another size
                 flat |= {("histories", stack, x): np.zeros_like(flat["histories", stack, x]) for x in _SIZES}
                 flat["histories", stack, "age"] = np.full_like(flat["histories", stack, "age"], _OVERDUE)
@@ -62,7 +63,7 @@ def with_empty_tally(stored: Flat, like: Flat, root: Path) -> Flat:
     for field in ("statistics", "measured") if root else ():
         place = (*root[:-1], "tally", field)
         fresh: dict[Path, Any] = {
-            place + path: np.zeros(x.shape, x.dtype) for path, x in below(like, place).items()
+            place + path: shards.blank(x.shape, x.dtype) for path, x in below(like, place).items()
         }
         if fresh and below(stored, place):
             stored = without(stored, place) | fresh

@@ -1,13 +1,16 @@
 """Where a stored array's entries go, when its parameter has grown or has another `RowLayout`."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from kfac_jax_port._checkpoints.flat import Flat, Path
-from kfac_jax_port._rows.layout import RowLayout, may_store, modulo_layout_of, places
+from kfac_jax_port._checkpoints.flat import Flat, Path, check_dtype, sharding_for
+from kfac_jax_port._placement import shards
+from kfac_jax_port._rows.layout import RowLayout, may_store, modulo_layout_of, relocated
 from kfac_jax_port._trees import name_of, parts_and_leaves
 
 _Shape = tuple[int, ...]
@@ -15,24 +18,22 @@ _PADDING = "If only a `RowLayout`'s padding differs, as on other devices, pass `
 
 
 class Move(NamedTuple):
-    """Along one axis of a parameter, the entries `sources` become the entries `targets`."""
+    """Along one axis of a parameter, the entries at some places go to `destinations(places)`; -1 is none."""
 
     before: _Shape
     after: _Shape
     axis: int
-    sources: slice | np.ndarray
-    targets: slice | np.ndarray
+    destinations: Callable[[np.ndarray], np.ndarray] = lambda places: places
 
-    def into(self, new: np.ndarray, value: Any, axis: int) -> np.ndarray:
-        """Writes `value` over `new`. Their `axis` is the one that moves."""
-        leading = (slice(None),) * axis
-        new[(*leading, self.targets)] = np.asarray(value)[(*leading, self.sources)]
-        return new
+    def into(self, new: Any, value: Any, axis: int, like: Any = None) -> Any:
+        """Returns `new` with `value` moved over it along `axis`. It lies as `like` does, or on the host."""
+        parts = shards.moved(value, axis, self.destinations)
+        return shards.overwritten(new, parts, sharding_for(value, like))
 
-    def padded(self, value: Any, axis: int) -> np.ndarray:
-        """`value` moved along `axis`, with zeros for the new entries."""
+    def padded(self, value: Any, axis: int, like: Any = None) -> Any:
+        """Returns `value` moved along `axis`, with zeros for the new entries."""
         shape = (*value.shape[:axis], self.after[self.axis], *value.shape[axis + 1 :])
-        return self.into(np.zeros(shape, value.dtype), value, axis)
+        return self.into(shards.blank(shape, value.dtype), value, axis, like)
 
     def added(self) -> np.ndarray:
         """The places of the new entries."""
@@ -44,9 +45,15 @@ class Move(NamedTuple):
             for end in range(self.axis + 1, len(self.before) + 1):
                 old, new = self.before[first:end], self.after[first:end]
                 if (math.prod(old), math.prod(new)) == (before, after):
-                    origins = self.into(np.full(new, -1), np.arange(before).reshape(old), self.axis - first)
-                    return Move((before,), (after,), 0, origins[origins >= 0], np.flatnonzero(origins >= 0))
+                    inner = math.prod(self.before[self.axis + 1 : end])
+                    return Move((before,), (after,), 0, functools.partial(self._joined_destinations, inner))
         return None
+
+    def _joined_destinations(self, inner: int, places: np.ndarray) -> np.ndarray:
+        """Returns the destinations along a joined axis, where each moving entry takes `inner` places."""
+        outer, moving = np.divmod(places // inner, self.before[self.axis])
+        moved = self.destinations(moving)
+        return np.where(moved < 0, -1, (outer * self.after[self.axis] + moved) * inner + places % inner)
 
 
 class Growth:
@@ -74,7 +81,7 @@ class Growth:
                     if not key and "average_marks" not in path:  # which lie beside an array like the table
                         self._check_one_table(name_of(path), after)
                     self._gains.add(after[axis] - before[axis])
-                    return Move(before, after, axis, places(old, old.num_rows), places(new, old.num_rows))
+                    return Move(before, after, axis, functools.partial(relocated, old, new))
         if not changed:
             return None
         name, rows, new_rows = name_of(path), before[changed[0]], after[changed[0]]
@@ -89,7 +96,7 @@ class Growth:
             return None
         if changed == [0]:
             self._gains.add(new_rows - rows)
-        return Move(before, after, changed[0], slice(rows), slice(rows))
+        return Move(before, after, changed[0])
 
     def filled(self, stored: Flat, like: Flat) -> Flat:
         """The arrays that are not K-FAC's, such as Adam's moments or the parameters themselves."""
@@ -106,7 +113,8 @@ class Growth:
                     "real arrays from `init`."
                 )
             if move:
-                values[path] = move.into(np.array(like[path], stored[path].dtype), stored[path], move.axis)
+                check_dtype(stored[path], like[path], name)
+                values[path] = move.into(like[path], stored[path], move.axis, like[path])
             elif before != after:
                 raise ValueError(
                     f"{name!r} has shape {before} in `stored`, and {after} in `like`. Only a table's new "

@@ -1,5 +1,6 @@
 """Opening a stored tree, raw or not, into the structure and the shardings of today's."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from kfac_jax_port._checkpoints.flat import (
     Path,
     Reader,
     below,
+    check_dtype,
+    sharding_for,
     without,
 )
 from kfac_jax_port._checkpoints.format_1 import from_format_1
@@ -27,6 +30,7 @@ from kfac_jax_port._checkpoints.growth import Growth
 from kfac_jax_port._checkpoints.in_place import overwrite
 from kfac_jax_port._checkpoints.refill import refilled
 from kfac_jax_port._fisher.stored import with_newer_arrays
+from kfac_jax_port._placement import shards
 from kfac_jax_port._trees import PyTree, name_of, parts_and_leaves
 
 pickles.register()
@@ -43,6 +47,10 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     inputs. A table that grows must have its rows on its first axis. Under `track_average`, old rows keep
     their average, and a new row's is its value.
 
+    Tables may span processes. All of them must then call `migrate`, and each makes only its own shards. Rows
+    that move pass through every process, a few megabytes at a time. Give `like` real arrays or shapes with
+    shardings, since any new array that has no sharding is made whole.
+
     An older format has only a row's recent lookups, from which its count is estimated. Formats 1 and 2 also
     lack the running means that size a step. They start again, so the first step has the size of the rate. So
     does a block that is now read in another way, such as a merged LoRA adapter's or a former fallback.
@@ -51,9 +59,10 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     Args:
         stored: A state, or the raw tree that Flax's `msgpack_restore` or Orbax's `restore` gives with no
             target. It may be of any format, and its tables may have fewer rows. On other devices than it was
-            saved on, give Orbax a target of `np.empty` arrays, shaped as in
-            `checkpointer.metadata(path).item_metadata.tree`. A file without paths, as Equinox's
-            `tree_serialise_leaves` writes, must be loaded by the release that wrote it, and stored anew.
+            saved on, give Orbax a target with the shapes in `checkpointer.metadata(path).item_metadata.tree`:
+            `np.empty` arrays, or `jax.ShapeDtypeStruct`s with any shardings that split the tables. A file
+            without paths, as Equinox's `tree_serialise_leaves` writes, must be loaded by the release that
+            wrote it, and stored anew.
         like: The state from `tx.init(params)`, where `tx` may be a whole chain; or any tree that holds one,
             such as a train state. The result has its structure and its shardings. Outside K-FAC's own
             state, an array that has grown takes its new entries from `like`. A `numpy.memmap` that
@@ -90,7 +99,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
         filled = refilled(_in_format_4(own, parts), parts, growth)
         for path in sorted(parts):  # before a bucket hides whose it is
             if path[:3:2] == ("stacks", "statistics"):
-                _check_dtype(filled[path], parts[path], name_of(path[1:]))
+                check_dtype(filled[path], parts[path], name_of(path[1:]))
         filled = by_stack.joined(filled, wanted)
         values |= {root + path: x for path, x in filled.items()}
     reader, others = Reader(source), {path: leaf for path, leaf in target.items() if path not in values}
@@ -98,7 +107,7 @@ def migrate(stored: PyTree, like: PyTree, *, layouts: Any = None) -> PyTree:
     reader.check_all_taken()
     growth.check_layouts_used()
     if layouts is not None:
-        values |= _touched_rows(values)
+        values |= _touched_rows(values, target)
     placed = {path: _placed(values[path], leaf, name_of(path)) for path, leaf in target.items()}
     maps = {path: leaf for path, leaf in target.items() if _is_filled_in_place(leaf)}
     result = jax.tree.unflatten(jax.tree.structure(like), (placed | maps).values())
@@ -114,16 +123,34 @@ def _tally_shapes(tree: Flat, root: Path) -> dict[Path, tuple[int, ...]]:
     }
 
 
-def _touched_rows(values: Flat) -> Flat:
+def _touched_rows(values: Flat, like: Flat) -> Flat:
     """Lists the rows that `accumulate` has summed again, from their flags, which a layout has moved."""
     lists: Flat = {}
-    for path, flags in values.items():
+    for path in like:
         for index in (i for i in range(len(path)) if path[i : i + 2] == ("touched", "is_stacked")):
             stack, height = ((*path[: index + 1], field, *path[index + 2 :]) for field in ("stack", "height"))
-            if np.any(values[height]):
-                lists[stack] = np.argsort(np.asarray(flags) == 0, kind="stable").astype(np.int32)
-                lists[height] = np.asarray(flags).sum(-1, np.int32)
+            if shards.to_host(values[height]).any():
+                flags, sharding = values[path], sharding_for(values[stack], like[stack])
+                lists[height], empty = (
+                    np.zeros(flags.shape[:-1], np.int32),
+                    shards.blank(flags.shape, np.int32),
+                )
+                lists[stack] = shards.overwritten(empty, _pushed(flags, lists[height]), sharding)
     return lists
+
+
+def _pushed(flags: Any, heights: np.ndarray) -> Iterator[tuple[shards.Places, np.ndarray]]:
+    """Yields the ids of the flagged rows with their places on a stack, and counts them in `heights`.
+
+    A state from `vmap` or `pmap` has leading axes, and a stack for each run.
+    """
+    for (*runs, rows), piece in shards.pieces(flags):
+        for offsets in np.ndindex(piece.shape[:-1]):
+            run = tuple(axis.start + offset for axis, offset in zip(runs, offsets, strict=True))
+            ids = rows.start + np.flatnonzero(piece[offsets])
+            places = *(slice(i, i + 1) for i in run), heights[run] + np.arange(len(ids))
+            heights[run] += len(ids)
+            yield places, np.array(ids, ndmin=piece.ndim)
 
 
 def _check_format(source: Flat, root: Path) -> None:
@@ -154,14 +181,6 @@ def _in_format_4(stored: Flat, like: Flat) -> Flat:
     return with_blocks_anew(from_format_3(stored) if below(stored, FORMAT_3) else from_format_2(stored), like)
 
 
-def _check_dtype(value: Any, like: Any, name: str) -> None:
-    if getattr(value, "dtype", like.dtype) != like.dtype:
-        raise ValueError(
-            f"{name!r} is {value.dtype} in `stored`, and {like.dtype} in `like`. Build `like` from "
-            "parameters of the stored run's dtype, and with its setting of `jax_enable_x64`."
-        )
-
-
 def _is_filled_in_place(like: Any) -> bool:
     """A memory map is, as it may not fit in memory."""
     return isinstance(like, np.memmap) and like.flags.writeable
@@ -171,16 +190,19 @@ def _placed(value: Any, like: Any, name: str) -> Any:
     """Returns `value` as an array of the kind of `like`, or else as what `like` is to be filled with."""
     if not isinstance(like, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return value
-    _check_dtype(value, like, name)
+    check_dtype(value, like, name)
     if np.shape(value) != like.shape:
         raise ValueError(
             f"{name!r} has shape {np.shape(value)} in `stored`, and {like.shape} in `like`. Build `like` "
             "with the model that the stored run had."
         )
+    if shards.spans_processes(value) and sharding_for(value, like) is None and not value.is_fully_replicated:
+        value = shards.to_host(value)  # `like` is whole in each process
     if _is_filled_in_place(like):
         return np.asanyarray(value, like.dtype)
     if isinstance(like, np.ndarray):  # a copy, or `offload` would go on to train `stored` in place
         return like if value is like and like.flags.writeable else np.array(value, like.dtype)
     if isinstance(like, jax.Array) and not like.committed:  # then the result follows the parameters too
         return jnp.asarray(jax.device_get(value), like.dtype)
-    return jax.device_put(value if hasattr(value, "dtype") else np.asarray(value, like.dtype), like.sharding)
+    value = value if hasattr(value, "dtype") else np.asarray(value, like.dtype)
+    return shards.to_devices(value, sharding_for(value, like))

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, diagonal, index_of
+from kfac_jax_port._checkpoints.flat import Flat, Path, Reader, below, check_dtype, diagonal, index_of
 from kfac_jax_port._checkpoints.growth import Growth, Move
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._optimizer.state import Entry
+from kfac_jax_port._placement import shards
 from kfac_jax_port._rows.sweep import Sweep, turns
 from kfac_jax_port._trees import name_of
 
@@ -26,21 +27,22 @@ def refilled(stored: Flat, like: Flat, growth: Growth) -> Flat:
     for name in sorted(new, key=lambda name: new[name].start):
         members[new[name].stack].append(name)
 
-    def whole(value: Any, shape: tuple[int, ...], name: str) -> Any:
+    def whole(value: Any, leaf: Any, name: str) -> Any:
         move = moves.get(name) if value.ndim else None
         if move and value.shape != move.before:  # a table's numbers for each row
-            move = move.folded(len(value), shape[0])
+            move = move.folded(len(value), leaf.shape[0])
         if move:
-            value = move.padded(value, move.axis)
-        return _checked(value, shape, name)
+            check_dtype(value, leaf, name)
+            value = move.padded(value, move.axis, leaf)
+        return _checked(value, leaf.shape, name)
 
-    def part(name: str, path: Path, shape: tuple[int, ...]) -> Any:
+    def part(name: str, path: Path, leaf: Any) -> Any:
         root, stack, *field = path
         value = reader.take((root, old[name].stack, *field), name)
-        if _is_by_block(path, members[stack]) or not shape:
-            return whole(value, shape, name)
-        value = np.asarray(value)[old[name].start : old[name].stop]
-        shape = (new[name].stop - new[name].start, *shape[1:])
+        if _is_by_block(path, members[stack]) or not leaf.shape:
+            return whole(value, leaf, name)
+        value = shards.to_host(value)[old[name].start : old[name].stop]
+        shape = (new[name].stop - new[name].start, *leaf.shape[1:])
         if name in moves and new[name].rule != "table":  # whose factors know nothing of its length
             if field[0] == "gram" and _is_tall(stored, old[name]) != _is_tall(like, new[name]):
                 return np.zeros(shape, value.dtype)  # it is now that of the other side, and not yet known
@@ -52,13 +54,13 @@ def refilled(stored: Flat, like: Flat, growth: Growth) -> Flat:
             case ("starts", key):
                 values[path] = np.int32(Entry(*json.loads(key)).start)
             case ("stacks", stack, _, name, *_) if _is_by_block(path, members[stack]):
-                values[path] = part(name, path, leaf.shape)
+                values[path] = part(name, path, leaf)
             case ("stacks" | "histories", stack, *_) if leaf.shape:  # by group
-                values[path] = np.concatenate([part(name, path, leaf.shape) for name in members[stack]])
+                values[path] = np.concatenate([part(name, path, leaf) for name in members[stack]])
             case ("stacks", stack, *_):  # the same for all of a stack
-                values[path], *_ = [part(name, path, leaf.shape) for name in members[stack]]
+                values[path], *_ = [part(name, path, leaf) for name in members[stack]]
             case ("velocity", *_):
-                values[path] = whole(reader.take(path, name_of(path[1:])), leaf.shape, name_of(path[1:]))
+                values[path] = whole(reader.take(path, name_of(path[1:])), leaf, name_of(path[1:]))
             case _ if path not in values:
                 values[path] = reader.take(path, name_of(path))
     reader.check_all_taken()
@@ -144,25 +146,29 @@ def _grown(value: np.ndarray, shape: tuple[int, ...], field: list[str], move: Mo
 def _sweeps(stored: Flat, like: Flat, moves: dict[str, Move]) -> Flat:
     """Rows lack no decay if they are new, or if the stored run did not decay idle rows."""
     if not any(leaf is not None for leaf in stored.values()):
-        return {("sweeps", *path): np.zeros(leaf.shape, leaf.dtype) for path, leaf in like.items()}
+        return {("sweeps", *path): shards.blank(leaf.shape, leaf.dtype) for path, leaf in like.items()}
     values: Flat = {}
-    for name in {path[0] for path in like}:
-        sweep = Sweep._make(np.asarray(Reader(stored).take((name, field), name)) for field in Sweep._fields)
+    for name in sorted({path[0] for path in like}):  # all processes must take them in one order
+        sweep = Sweep._make(Reader(stored).take((name, field), name) for field in Sweep._fields)
         if name in moves:
-            sweep = _moved_sweep(sweep, moves[name])
+            check_dtype(sweep.applied, like[name, "applied"], name)
+            sweep = _moved_sweep(sweep, moves[name], like[name, "applied"])
         values |= {("sweeps", name, field): value for field, value in sweep._asdict().items()}
     return values
 
 
-def _moved_sweep(sweep: Any, move: Move) -> Sweep:
+def _moved_sweep(sweep: Any, move: Move, like: Any) -> Sweep:
     """A row's decay is counted by its side of the cursor, which it may leave. It lacks as much as before."""
+    old_cursor, this_lap, last_lap = map(np.asarray, (sweep.cursor, sweep.this_lap, sweep.last_lap))
+    cursor = np.minimum(old_cursor, move.after[0] - 1)  # padding may have gone
 
-    def due(length: int, cursor: np.ndarray) -> np.ndarray:
-        return sweep.this_lap + np.where(turns(np.arange(length), length) < cursor, 0, sweep.last_lap)
+    def due(index: shards.Index, length: int, cursor: np.ndarray) -> np.ndarray:
+        return this_lap + np.where(turns(np.r_[index[0]], length) < cursor, 0, last_lap)
 
-    cursor = np.minimum(sweep.cursor, move.after[0] - 1)  # padding may have gone
-    shift = due(move.after[0], cursor) - move.padded(due(move.before[0], sweep.cursor), 0)
-    return sweep._replace(applied=move.padded(sweep.applied, 0) + shift, cursor=cursor)
+    lacking = shards.map_shards(lambda x, index: due(index, move.before[0], old_cursor) - x, sweep.applied)
+    lacking = move.padded(lacking, 0, like)
+    applied = shards.map_shards(lambda x, index: due(index, move.after[0], cursor) - x, lacking)
+    return sweep._replace(applied=applied, cursor=cursor)
 
 
 def _with_fitting_momentum(stored: Flat, old: dict[str, Entry], new: dict[str, Entry]) -> Flat:
@@ -172,5 +178,5 @@ def _with_fitting_momentum(stored: Flat, old: dict[str, Entry], new: dict[str, E
     for path, leaf in stored.items():
         names = name_of(path[1:]), name_of(path[1:]).removesuffix("/value")
         if path[0] == "velocity" and leaf is not None and not parameters.isdisjoint(names):
-            stored[path] = np.zeros(leaf.shape, leaf.dtype)
+            stored[path] = shards.blank(leaf.shape, leaf.dtype)
     return stored

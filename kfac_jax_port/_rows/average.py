@@ -172,8 +172,8 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
 def averaged(state: Any, params: PyTree) -> PyTree:
     """The average that `track_average` keeps, with the structure and the types of `params`.
 
-    It passes over every table, so call it to evaluate and not on each step. The average of a table that
-    `offload` keeps on the host lies there too.
+    It passes over every table, so call it to evaluate and not on each step. An average is sharded like its
+    parameter, and that of a table which `offload` keeps on the host lies there too.
 
     Args:
         state: Any tree that holds the state of `track_average`: that of a chain or a wrapper, a linen

@@ -11,6 +11,7 @@ import numpy as np
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_table_length, check_whole, with_default_promotion
+from kfac_jax_port._placement import shards
 from kfac_jax_port._rows.access import widen
 
 # An array does not show its order, so `migrate` asks which lengths the program's "modulo" layouts have.
@@ -89,6 +90,13 @@ class RowLayout:
             return ids
         return ids % self._shards * (self.padded_rows // self._shards) + ids // self._shards
 
+    def _id_at(self, places: np.ndarray) -> np.ndarray:
+        """Undoes `_position`. The padding gets ids from `num_rows` on."""
+        if self.order == "contiguous":
+            return places
+        shard, row = np.divmod(places, self.padded_rows // self._shards)
+        return row * self._shards + shard
+
     @with_default_promotion
     def locate(self, ids: Any) -> jax.Array:
         """Where the rows `ids` are stored. Ids outside `[0, num_rows)` land past the table's end.
@@ -99,25 +107,25 @@ class RowLayout:
         return jnp.where(ids < self.num_rows, self._position(ids), self.padded_rows)
 
     def shard(self, table: Any) -> jax.Array:
-        """A table in the vocabulary's order, padded and placed. Only one shard at a time is copied."""
+        """Pads and places a table that is in the vocabulary's order. Each process makes only its own shards.
+
+        The table may be a memory map, or a JAX array that is itself spread over the processes.
+        """
         self._check_length(table, self.num_rows)
-        source = np.asarray(table)
-        ids = np.arange(self.padded_rows)
-        stored_ids = np.empty_like(ids)
-        stored_ids[self._position(ids)] = ids
-
-        def part(index: Any) -> np.ndarray:
-            wanted = stored_ids[index[0]]
-            rows = source[np.minimum(wanted, self.num_rows - 1)]
-            rows[wanted >= self.num_rows] = 0
-            return rows[(slice(None), *index[1:])]
-
-        return jax.make_array_from_callback((self.padded_rows, *source.shape[1:]), self.sharding, part)
+        table = table if isinstance(table, jax.Array) else np.asarray(table)
+        zeros = shards.blank((self.padded_rows, *table.shape[1:]), table.dtype)
+        return shards.overwritten(zeros, shards.moved(table, 0, self._position), self.sharding)
 
     def unshard(self, table: Any) -> np.ndarray:
-        """A stored table on the host, in the vocabulary's order and without the padding."""
+        """Returns a stored table on the host, in the vocabulary's order and without the padding.
+
+        If the table spans processes, all of them must call this, and each gets all of it. To keep it
+        sharded, `migrate` it to a `"contiguous"` layout.
+        """
         self._check_length(table, self.padded_rows)
-        return np.asarray(table)[self._position(np.arange(self.num_rows))]
+        table = table if isinstance(table, jax.Array) else np.asarray(table)
+        zeros = shards.blank((self.num_rows, *table.shape[1:]), table.dtype)
+        return shards.overwritten(zeros, shards.moved(table, 0, self._id_at), None)
 
     def _check_length(self, table: Any, expected: int) -> None:
         if np.shape(table)[:1] != (expected,):
@@ -129,9 +137,10 @@ def may_store(layout: RowLayout, length: int) -> bool:
     return length == layout.padded_rows if layout.shards else length >= layout.num_rows
 
 
-def places(layout: RowLayout, count: int) -> slice | np.ndarray:
-    """Where the first `count` ids are stored."""
-    return slice(count) if layout.order == "contiguous" else layout._position(np.arange(count))
+def relocated(old: RowLayout, new: RowLayout, places: np.ndarray) -> np.ndarray:
+    """Returns where `new` stores the ids that `old` stores at `places`, and -1 for the padding."""
+    ids = old._id_at(places)
+    return np.where(ids < old.num_rows, new._position(ids), -1)
 
 
 def modulo_layout_of(lengths: set[int]) -> RowLayout | None:

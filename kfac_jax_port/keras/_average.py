@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import keras
 
 from kfac_jax_port._rows import Exponential, RowAverage, is_row_sparse, read_before
+from kfac_jax_port.keras._state import sharding_of
 
 
 class Average:
@@ -83,7 +84,11 @@ class Average:
         if step and (self.steps.value == step).all():  # Keras reads the averages several times in a row
             return
         weight = self.weight.value if held is None or held.is_deleted() else held
-        self._write(_after_visiting_all(self._read(), step, self._momentum, weight))
+        # Outside `jit`, each small operation would make an array as large as the table. The new marks
+        # come from one number, so without their sharding every device would get all of them.
+        shardings = RowAverage._make(map(sharding_of, (self.values, self.steps)))
+        visit = jax.jit(_after_visiting_all, static_argnames="momentum", out_shardings=shardings)
+        self._write(visit(self._read(), step, self._momentum, weight))
 
     def lend(self, step: jax.Array) -> keras.Variable:
         """Returns `values` up to date, for Keras to read or to swap with the weight."""
@@ -99,7 +104,6 @@ class Average:
             self.values.assign(jnp.where(is_same, self._unrounded, self.values.value))
 
 
-@jax.jit(static_argnames="momentum")  # else each small operation would make an array as large as the table
 def _after_visiting_all(
     average: RowAverage, step: jax.Array, momentum: float, weight: jax.Array
 ) -> RowAverage:

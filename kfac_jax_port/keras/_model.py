@@ -20,7 +20,7 @@ from kfac_jax_port.keras._losses import marked
 from kfac_jax_port.keras._optimizer import Optimizer, check_backend
 from kfac_jax_port.keras._schedule import FitLength
 from kfac_jax_port.keras._stand_in import with_stand_in, without_stand_in
-from kfac_jax_port.keras._state import PREFIX, Placing, unique
+from kfac_jax_port.keras._state import PREFIX, Placing, shapes_in_checkpoint, unique
 
 
 class _FirstBatch(Exception):
@@ -138,14 +138,28 @@ class Model(keras.Model):
             optimizer._state.follow(self.trainable_variables)
         # Keras would leave it to the loading program's dtype policy whether the loss is scaled.
         whole = {"optimizer": keras.saving.serialize_keras_object(self.optimizer), "auto_scale_loss": False}
-        return with_stand_in(super().get_compile_config() | whole, optimizer._state.names)
+        shapes = {x.name: list(x.shape) for x in optimizer._state.variables if x.shape}
+        return with_stand_in(super().get_compile_config() | whole, optimizer._state.names, shapes)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compiles the model with the result of `get_compile_config`."""
-        config, paths = without_stand_in(config)
+        config, paths, shapes = without_stand_in(config)
         super().compile_from_config(config)
         if (optimizer := self._kfac()) and len(paths) == len(optimizer._state.names):
-            optimizer._state.names = paths
+            optimizer._state.names, optimizer._state.stored_shapes = paths, shapes
+
+    @functools.wraps(keras.Model.load_weights, assigned=("__doc__",))
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if not ((optimizer := self._kfac()) and (shapes := shapes_in_checkpoint(str(filepath)))):
+            super().load_weights(filepath, *args, **kwargs)
+            return
+        if not optimizer.built:  # its arrays are split like the weights
+            optimizer._state.follow(self.trainable_variables)
+        optimizer._state.stored_shapes = shapes
+        try:
+            super().load_weights(filepath, *args, **kwargs)
+        finally:
+            optimizer._state.stored_shapes = {}
 
     def load_own_variables(self, store: Any) -> None:
         """Reads Keras's `store`, and has the next step take over the optimizer's loaded state."""
@@ -159,9 +173,11 @@ class Model(keras.Model):
             return super().get_state_tree(value_format)
         optimizer._catch_up()
         tree, distribution = super().get_state_tree(value_format), keras.distribution.distribution()
-        if distribution and value_format == "backend_tensor" and not optimizer._state.variables:
-            everywhere = jax.NamedSharding(distribution.device_mesh.backend_mesh, jax.P())
-            tree["optimizer_variables"] = Placing(tree["optimizer_variables"], everywhere)
+        may_load = optimizer._state.stored_shapes or not optimizer._state.variables
+        if distribution and value_format == "backend_tensor" and may_load:
+            tree["optimizer_variables"] = Placing(
+                tree["optimizer_variables"], optimizer._state.stored_sharding
+            )
         return tree
 
     def set_state_tree(self, state_tree: dict[str, Any]) -> None:

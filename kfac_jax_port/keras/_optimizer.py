@@ -24,7 +24,7 @@ from kfac_jax_port._trees import Leaves, PyTree, for_params, working_dtype
 from kfac_jax_port.keras._average import Average
 from kfac_jax_port.keras._loss_scale import LossScaling
 from kfac_jax_port.keras._schedule import Untuned
-from kfac_jax_port.keras._state import State
+from kfac_jax_port.keras._state import State, sharding_of
 
 _NOT_OURS = {"loss_fn", "example_batch", "example_params", "has_aux", "axis_name", "weight_decay"}
 _OURS = inspect.signature(kfac).parameters.keys() - _NOT_OURS
@@ -145,7 +145,7 @@ class Optimizer(keras.optimizers.Optimizer):
         ]
         steps = [
             self.add_variable(
-                x.shape[:1], dtype="int32", layout=_layout_of_rows(x), name=f"average_steps_{index}"
+                x.shape[:1], dtype="int32", layout=sharding_of(x, axes=1), name=f"average_steps_{index}"
             )
             for index, x in enumerate(weights)
         ]
@@ -320,7 +320,7 @@ class Optimizer(keras.optimizers.Optimizer):
             average.forget()
             if aged_by_microbatch:
                 average.catch_up(self._iterations.value)
-                average.steps.assign(jnp.full_like(average.steps.value, self._steps_taken()))
+                average.steps.assign(jnp.full_like(average.steps.value, int(self._steps_taken())))
 
     def save_own_variables(self, store: Any) -> None:
         """Writes every variable to Keras's `store`."""
@@ -343,9 +343,3 @@ class Optimizer(keras.optimizers.Optimizer):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Optimizer":
         """Makes an optimizer from the result of `get_config`."""
         return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
-
-
-def _layout_of_rows(weight: keras.Variable) -> jax.NamedSharding | None:
-    """Returns the sharding that puts one number beside each of the weight's rows, if Keras has placed it."""
-    layout = getattr(weight._layout, "backend_layout", weight._layout)
-    return layout and jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:1]))

@@ -2,17 +2,21 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from keras.src.saving import orbax_util
+from keras.src.utils import file_utils
 
 from kfac_jax_port._checkpoints.migrate import migrate
+from kfac_jax_port._placement import shards
 from kfac_jax_port._trees import PyTree, parts_and_leaves
 
 PREFIX = "kfac_"  # of the variables' names, before their numbers
+Shapes = dict[str, list[int]]  # by a variable's name
 
 
 class State:
@@ -23,6 +27,7 @@ class State:
         self.names: list[str] = []  # their paths. Stored ones stay, as Keras numbers layers anew
         self.variables: list[keras.Variable] = []  # JSON of the names and the leaves' paths; the leaves
         self.structure: Any = None
+        self.stored_shapes: Shapes = {}  # of the variables in a checkpoint that Keras is about to read
 
     def follow(self, weights: Sequence[keras.Variable]) -> None:
         self.weights, self.names = list(weights), unique([weight.path for weight in weights])
@@ -51,8 +56,26 @@ class State:
         return bool(is_ours) and len(_read(arrays[0])["names"]) == len(self.names)
 
     def open(self, arrays: Sequence[Any]) -> None:
-        self.names, self.structure = _read(arrays[0])["names"], None
-        self.variables = _variables([x if _spans_processes(x) else np.asarray(x) for x in arrays])
+        """Takes stored values, which the next step fits into its structure."""
+        self.names, self.structure, self.stored_shapes = _read(arrays[0])["names"], None, {}
+        arrays = [x if shards.spans_processes(x) else np.asarray(x) for x in arrays]
+        if keras.distribution.distribution():
+            arrays = [shards.to_devices(x, self._sharding_for(x.shape)) for x in arrays]
+        self.variables = _variables(arrays)
+
+    def stored_sharding(self, name: str) -> jax.NamedSharding:
+        """Returns the sharding with which a checkpoint's variable of that name is to be read."""
+        return self._sharding_for(tuple(self.stored_shapes.get(name, ())))
+
+    def _sharding_for(self, shape: tuple[int, ...]) -> jax.NamedSharding:
+        """Splits an array like a weight of its shape, or else like the rows of one of its length.
+
+        That keeps a table's state off any one device until the first step gives it its final sharding.
+        """
+        shardings = [sharding_of(x) for x in self.weights if x.shape == shape]
+        shardings += [sharding_of(x, axes=1) for x in self.weights if x.shape[:1] == shape[:1]]
+        everywhere = jax.NamedSharding(keras.distribution.distribution().device_mesh.backend_mesh, jax.P())
+        return next((x for x in shardings if x and not x.is_fully_replicated), everywhere)
 
     def value(self) -> PyTree:
         return self.structure.unflatten(variable.value for variable in self.variables[1:])
@@ -67,15 +90,22 @@ class Placing(dict):  # type: ignore[type-arg]
     """A state tree's optimizer variables, which has a sharding for those that do not exist yet.
 
     Keras restores each array of an Orbax checkpoint with the sharding of `tree.get(key)`. Without one, Orbax
-    would look for the devices that stored it. The first step gives each array its final sharding.
+    would look for the devices that stored it.
     """
 
-    def __init__(self, variables: dict[str, Any], sharding: jax.sharding.Sharding) -> None:
+    def __init__(
+        self, variables: dict[str, Any], by_name: Callable[[str], jax.NamedSharding], name: str = ""
+    ) -> None:
         super().__init__(variables)
-        self.sharding = sharding
+        self._by_name, self._name = by_name, name
+
+    @property
+    def sharding(self) -> jax.NamedSharding:
+        return self._by_name(self._name)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return super().get(key, Placing({}, self.sharding) if default is None else default)
+        found = super().get(key, {} if default is None else default)
+        return Placing(found, self._by_name, key) if isinstance(found, dict) else found
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[jax.tree_util.DictKey, Any]], tuple[str, ...]]:
         return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], tuple(self)
@@ -85,12 +115,24 @@ class Placing(dict):  # type: ignore[type-arg]
         return dict(zip(keys, values, strict=True))
 
 
-def _spans_processes(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not array.is_fully_addressable
+def sharding_of(weight: keras.Variable, axes: int | None = None) -> jax.NamedSharding | None:
+    """Returns the sharding of a weight, or of so many of its first axes, if Keras has placed it."""
+    layout = getattr(weight._layout, "backend_layout", weight._layout)
+    return layout and jax.NamedSharding(layout.mesh, jax.P(*layout.spec[:axes]))
+
+
+def shapes_in_checkpoint(path: str) -> Shapes:
+    """Reads the shapes of the optimizer's variables, if Keras will load `path` onto a mesh with Orbax."""
+    if not (keras.distribution.distribution() and orbax_util.is_orbax_checkpoint(path)):
+        return {}
+    if any(name.isdigit() for name in file_utils.listdir(path)):  # a folder of steps
+        path = orbax_util.find_latest_orbax_checkpoint(path)
+    stored = orbax_util.build_orbax_abstract_pytree(path).get("optimizer_variables")
+    return {parts[-1]: list(leaf.shape) for parts, leaf in parts_and_leaves(stored)}
 
 
 def _read(header: Any) -> Any:
-    return json.loads(np.asarray(header).tobytes())
+    return json.loads(shards.to_host(header).tobytes())
 
 
 def _variables(arrays: Sequence[Any]) -> list[keras.Variable]:
