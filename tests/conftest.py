@@ -35,6 +35,8 @@ import hypothesis  # noqa: E402
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+from benchmarks.rounding import rounded_products  # noqa: E402
+
 gc.set_threshold(200_000, 20, 20)  # tracing makes many objects, and few of them are garbage
 
 # The oracles need exact products on an accelerator too.
@@ -67,25 +69,15 @@ def on_cpu(monkeypatch):
 
 @pytest.fixture(scope="module")
 def precision(request):
-    """A CPU ignores the precision, so this rounds the operands of each product that asks for no more.
+    """Rounds products as a TPU does by default, and the optimizer's fast ones as a GPU does.
 
     That is the harder case. A test that also needs the other asks for "float32", as an indirect parameter.
     """
     if getattr(request, "param", None) == "float32":
         yield "float32"
         return
-    bind = jax.lax.dot_general_p.bind
-
-    def rounded(*operands, **params):
-        if jax.lax.Precision.HIGHEST not in (params["precision"] or ()):
-            operands = [jax.lax.reduce_precision(x, 8, 7) if x.dtype == "float32" else x for x in operands]
-        return bind(*operands, **params)
-
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision("bfloat16"):
-        patch.setattr(jax.lax.dot_general_p, "bind", rounded)
+    with rounded_products():
         yield "as a TPU"
-    jax.clear_caches()
 
 
 @pytest.fixture(params=["cpu", "default"], ids=["as a CPU", "as an accelerator"])

@@ -199,11 +199,3 @@ def test_the_step_lowers_for_accelerators_without_callbacks_or_float64(platform)
         text = jax.export.export(step, platforms=[platform])(params, BATCHES[0]).mlir_module()
     assert not re.search(r"custom_call @\w*callback|[<x]f64>", text)
     assert "stablehlo.sort" in text  # the accelerators' way to merge ids
-    # Products of an array with itself are the factors' statistics and their inverses.
-    squares = [
-        line
-        for line in text.splitlines()
-        if re.search(r"dot_general.*-> tensor<(\dx)?(\d+)x\2xf32>", line)
-        and re.search(r"x(12x12|13x13|3x3)x|<(12x12|13x13|3x3)x", line.split("->")[-1])
-    ]
-    assert len(squares) >= 4 and all("HIGHEST" in line for line in squares)

@@ -71,7 +71,7 @@ def _bags() -> Any:
 
 
 def _mlp() -> tuple[Any, Any, Any]:
-    widths = itertools.pairwise((12, 300, 40, 40, 9, 5))
+    widths = itertools.pairwise((12, 300, 160, 40, 40, 5))  # the second layer's products are fast ones
     params = [(_normal(m * n, m, n) * m**-0.5, np.zeros(n, np.float32)) for m, n in widths]
 
     def loss_fn(params: Any, batch: Any) -> jax.Array:

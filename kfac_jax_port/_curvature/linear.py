@@ -21,10 +21,12 @@ def in_all_groups(layer: Linear, present: jax.Array) -> jax.Array:
     return zeros.at[layer.arrangement.group_index].set(present)
 
 
-def output_sums(layer: Linear, taps: Taps, cotangent: jax.Array, full: bool) -> tuple[jax.Array, jax.Array]:
+def output_sums(
+    layer: Linear, taps: Taps, cotangent: jax.Array, full: bool, fast: bool
+) -> tuple[jax.Array, jax.Array]:
     """`Σ gᵀg`, and which rows have any weight."""
     gradients = layer.gradients(taps, cotangent)
-    return in_all_groups(layer, factors.second_moment(gradients, full)), factors.nonzero_rows(gradients)
+    return in_all_groups(layer, factors.second_moment(gradients, full, fast)), factors.nonzero_rows(gradients)
 
 
 def multiplier_totals(layer: Linear, taps: Taps, live: jax.Array, fn: _OfEntries) -> jax.Array:
@@ -45,13 +47,15 @@ def input_totals(layer: Linear, taps: Taps, live: jax.Array, fn: _OfEntries) -> 
     return over_chunks(layer, taps, live, lambda a, live: jnp.where(live[..., None], fn(a), 0).sum(1))
 
 
-def input_sums(layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool) -> tuple[jax.Array, ...]:
+def input_sums(
+    layer: Linear, taps: Taps, live: jax.Array, full: bool, bias: bool, fast: bool
+) -> tuple[jax.Array, ...]:
     """`Σ aᵀa` over the live rows, and their number. With `bias`, `a` ends in a one."""
 
     def of(inputs: jax.Array, live: jax.Array) -> jax.Array:
         if bias:
             inputs = jax.lax.pad(inputs, jnp.ones((), inputs.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
-        return factors.second_moment(jnp.where(live[..., None], inputs, 0), full)
+        return factors.second_moment(jnp.where(live[..., None], inputs, 0), full, fast)
 
     moment = over_chunks(layer, taps, live, of)
     rows = moment[(..., *[-1] * (moment.ndim - 1))] if bias else live.sum(1, dtype=moment.dtype)

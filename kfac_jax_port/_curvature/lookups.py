@@ -10,14 +10,16 @@ from kfac_jax_port._tracing import Entries, Lookup, Taps
 _SHORT_BAG = 32  # comparing all pairs in a bag of up to this length beats hashing
 
 
-def output_sums(layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool) -> tuple[jax.Array, jax.Array]:
+def output_sums(
+    layer: Lookup, taps: Taps, cotangent: jax.Array, full: bool, fast: bool
+) -> tuple[jax.Array, jax.Array]:
     """`Σ gᵀg` over the rows that read the table, and which of them have any weight."""
     entries, gradients = layer.entries(taps), layer.gradients(taps, cotangent)
     reads = (entries.ids < layer.folding.shape[1]) & (entries.weights != 0)
     if layer.kind == "bag":
         reads = jax.ops.segment_sum(reads.astype(jnp.int32), entries.rows, layer.num_rows) > 0
     gradients = jnp.where(reads[:, None], gradients, 0)
-    return factors.second_moment(gradients[None], full), factors.nonzero_rows(gradients)
+    return factors.second_moment(gradients[None], full, fast), factors.nonzero_rows(gradients)
 
 
 def squared_weights(layer: Lookup, entries: Entries) -> jax.Array:

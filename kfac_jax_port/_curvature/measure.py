@@ -45,8 +45,8 @@ def measure(
 ) -> Measurement:
     """Runs the model forward and backward, once for each estimator.
 
-    Without `true_scale`, a constant factor on the statistics does not matter, which saves some work. A
-    microbatch is that `part` of a larger batch, from 0.
+    Without `true_scale`, a constant factor on the statistics does not matter, which saves some work, and
+    an accelerator may round their rows. A microbatch is that `part` of a larger batch, from 0.
     """
     result = Measurement({}, {}, {}, None if part is None else {})
     program, alike = plan.program, collections.defaultdict(list)
@@ -60,9 +60,9 @@ def measure(
                 squares = estimator.squares_by_entry(program.params[block.name])
                 result.statistics[block.name] = OutputMoment(squares[None])
         elif name == "untagged" and not true_scale:
-            _measure(plan, group, functools.partial(as_if_a_mean, program), into=result)
+            _measure(plan, group, functools.partial(as_if_a_mean, program), result, fast=True)
         else:
-            _measure(plan, group, estimator.passes, into=result)
+            _measure(plan, group, estimator.passes, result, fast=not true_scale)
     return result
 
 
@@ -87,7 +87,9 @@ def _is_quicker_forward(plan: Plan, blocks: list[Block], estimator: Estimator) -
     return entries < estimator.number_of_passes and has_forward_derivative(plan.program)
 
 
-def _measure(plan: Plan, observers: list[Observer], run: Callable[..., Passes], into: Measurement) -> None:
+def _measure(
+    plan: Plan, observers: list[Observer], run: Callable[..., Passes], into: Measurement, fast: bool
+) -> None:
     program, named = plan.program, {own.block.name: own for own in observers}
     probed = list(dict.fromkeys(layer.output for name in named for layer in plan.layers[name]))
     tapped = [value for name, own in named.items() for x in plan.layers[name] for value in own.taps(x)]
@@ -95,7 +97,8 @@ def _measure(plan: Plan, observers: list[Observer], run: Callable[..., Passes], 
     def activations(taps: list[Any]) -> dict[str, Activations]:
         values = dict(zip(tapped, taps, strict=True))
         return {
-            n: Activations(plan.layers[n], values, x.block.dtype, program.axis_name) for n, x in named.items()
+            n: Activations(plan.layers[n], values, x.block.dtype, program.axis_name, fast)
+            for n, x in named.items()
         }
 
     def observe_outputs(taps: list[Any], cotangents: list[Any]) -> dict[str, Any]:

@@ -69,6 +69,7 @@ class Activations(NamedTuple):
     taps: Taps
     dtype: Any
     axis_name: Hashable | None
+    fast: bool  # whether an accelerator may round the rows that `outputs` and `moments` multiply
     # What `deviations` adds up, from a feature's value and its mean.
     summand: Callable[[jax.Array, jax.Array], jax.Array] = lambda x, mean: jnp.abs(x - mean)
 
@@ -78,9 +79,9 @@ class Activations(NamedTuple):
 
     def outputs(self, cotangents: Taps, full: bool) -> Outputs:
         found = [
-            lookups.output_sums(layer, self.taps, cotangents[layer.output], full)
+            lookups.output_sums(layer, self.taps, cotangents[layer.output], full, self.fast)
             if isinstance(layer, Lookup)
-            else linear.output_sums(layer, self.taps, cotangents[layer.output], full)
+            else linear.output_sums(layer, self.taps, cotangents[layer.output], full, self.fast)
             for layer in self.layers
         ]
         return Outputs(self.total(moment for moment, _ in found), [live for _, live in found])
@@ -89,7 +90,7 @@ class Activations(NamedTuple):
         inputs, rows = self.total(
             lookups.input_sums(layer, self.taps, live, self.dtype)
             if isinstance(layer, Lookup)
-            else linear.input_sums(layer, self.taps, live, full, bias)
+            else linear.input_sums(layer, self.taps, live, full, bias, self.fast)
             for layer, live in zip(self.layers, outputs.live, strict=True)
         )
         return Moments(inputs, rows, outputs.moment)

@@ -6,17 +6,19 @@ import jax
 import jax.numpy as jnp
 
 HIGHEST = jax.lax.Precision.HIGHEST
+_NARROWEST_FAST = 128  # a narrower product takes little time at any precision, so rounding would gain nothing
+_DEFAULTS_THAT_ROUND = (None, "default", "bfloat16", "high", "tensorfloat32")
 
 
 def is_full(factor: jax.Array) -> bool:
     return factor.ndim == 3
 
 
-def second_moment(rows: jax.Array, full: bool) -> jax.Array:
-    """`Σ rᵀr` over `(groups, rows, n)`, or its diagonal."""
+def second_moment(rows: jax.Array, full: bool, fast: bool = False) -> jax.Array:
+    """`Σ rᵀr` over `(groups, rows, n)`, or its diagonal. `fast` is as in `product`."""
     if not full:
         return jnp.sum(rows * rows, axis=1)
-    return product(rows, rows, (1, 1))
+    return product(rows, rows, (1, 1), fast)
 
 
 def outer(vectors: jax.Array) -> jax.Array:
@@ -106,13 +108,22 @@ def right(matrix: jax.Array, factor: jax.Array) -> jax.Array:
     return product(matrix, factor) if is_full(factor) else matrix * factor[:, None, :]
 
 
-def product(a: jax.Array, b: jax.Array, axes: tuple[int, int] = (2, 1)) -> jax.Array:
-    """At full precision: an inverse's large entries cancel, and a TPU's default would leave their errors."""
+def product(a: jax.Array, b: jax.Array, axes: tuple[int, int] = (2, 1), fast: bool = False) -> jax.Array:
+    """Multiplies each group's two matrices, summing over their `axes`.
+
+    It asks for full precision, because an inverse's large entries cancel and their rounding errors would not.
+    `fast` allows TF32 on a GPU, and on a TPU three passes of bfloat16, as its default of one is too coarse.
+    It has no effect on a CPU, on narrow matrices, or under `jax.default_matmul_precision("highest")`.
+    """
+    fast &= jax.default_matmul_precision.value in _DEFAULTS_THAT_ROUND
+    precision = (
+        jax.lax.Precision.HIGH if fast and min(*a.shape[1:], *b.shape[1:]) >= _NARROWEST_FAST else HIGHEST
+    )
     if a.shape[0] == 1:
         a, b = (jax.lax.squeeze(x, [0]) for x in (a, b))  # the CPU's unbatched product is the faster one
-        found = jax.lax.dot_general(a, b, (([axes[0] - 1], [axes[1] - 1]), ([], [])), HIGHEST)
+        found = jax.lax.dot_general(a, b, (([axes[0] - 1], [axes[1] - 1]), ([], [])), precision)
         return jax.lax.expand_dims(found, [0])
-    return jax.lax.dot_general(a, b, (([axes[0]], [axes[1]]), ([0], [0])), HIGHEST)
+    return jax.lax.dot_general(a, b, (([axes[0]], [axes[1]]), ([0], [0])), precision)
 
 
 def scaled_squares(matrices: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:

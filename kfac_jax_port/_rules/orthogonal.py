@@ -1,4 +1,8 @@
-"""Evening out the singular values of `A⁻¹ M G⁻¹`, in the space that the factors whiten."""
+"""Evening out the singular values of `A⁻¹ M G⁻¹`, in the space that the factors whiten.
+
+A product with an inverse factor, or with `sides`, which holds one, needs full precision: on nearly collinear
+inputs, its rounding errors would take over the step. The other products are `fast`.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -41,10 +45,10 @@ def orthogonalize(
         assert left is not None
         if _is_tall(matrix):
             halves[name], inverses[name] = factors.left(left, matrix), right
-            fresh[name] = factors.product(matrix, halves[name], (1, 1))
+            fresh[name] = factors.product(matrix, halves[name], (1, 1), fast=True)
         else:
             halves[name], inverses[name] = factors.right(matrix, right), left
-            fresh[name] = factors.product(halves[name], matrix, (2, 2))
+            fresh[name] = factors.product(halves[name], matrix, (2, 2), fast=True)
 
     cpu, default = (
         Layout.of(fresh, offsets.__getitem__, slack, cubic=True, kind=lambda name: inverses[name].ndim)
@@ -66,7 +70,7 @@ def orthogonalize(
             change = factors.inner(sides[name], factors.product(fresh[name], sides[name]))
         else:
             step = factors.product(sides[name], halves[name])
-            change = factors.inner(step, factors.product(roots[name], halves[name]))
+            change = factors.inner(step, factors.product(roots[name], halves[name], fast=True))
         wanted = jax.lax.slice_in_dim(moved, offsets[name], offsets[name] + len(matrix))
         found[name] = step, change, factors.where_groups(wanted, means[name], gram)
     return found, norms
@@ -109,9 +113,9 @@ def _inverse_root(gram: jax.Array, trace: jax.Array) -> jax.Array:
     over, root = factors.ratio(jnp.ones_like(trace), trace)[:, None, None], None
     for index in range(_TURNS):
         turn = _turn(gram, over)
-        root = turn if root is None else factors.product(root, turn)
+        root = turn if root is None else factors.product(root, turn, fast=True)
         if index + 1 < _TURNS:
-            gram = factors.product(factors.product(gram, turn), turn)
+            gram = factors.product(factors.product(gram, turn, fast=True), turn, fast=True)
     assert root is not None
     return root
 
@@ -119,4 +123,4 @@ def _inverse_root(gram: jax.Array, trace: jax.Array) -> jax.Array:
 @jax.jit
 def _turn(gram: jax.Array, over: jax.Array) -> jax.Array:
     (a, b, c), identity = _QUINTIC, jnp.eye(gram.shape[-1], dtype=gram.dtype)
-    return a * identity + (b * gram + c * over * factors.product(gram, gram)) * over
+    return a * identity + (b * gram + c * over * factors.product(gram, gram, fast=True)) * over
