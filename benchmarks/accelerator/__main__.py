@@ -1,7 +1,8 @@
 """Checks the accelerator that JAX finds, at its default precision. It needs JAX and Flax, and no network.
 
-The values of all code that depends on the platform are compared with the CPU's. Click models and
-a transformer are then trained with K-FAC, Adam and Muon by turns, on made-up data, and their steps are timed.
+Click models and a transformer are trained with K-FAC, Adam and Muon by turns, on made-up data, and their
+steps are timed. The model that compiles the quickest is timed before any other work starts. While the others
+compile, the values of all code that depends on the platform are compared with the CPU's.
 """
 
 import argparse
@@ -44,21 +45,15 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit("JAX finds no accelerator. Install its build for your card, or pass --small to use the CPU.")
 
     def progress(news: str) -> None:  # so that a run which is cut short keeps its figures
-        print(f"At {time.perf_counter() - start:.0f} s: {news}", file=sys.stderr, flush=True)
+        print(f"At {time.perf_counter() - start:.0f} s: {news}", flush=True)
 
-    with ThreadPoolExecutor() as pool:  # all is compiled before anything is timed
-        prepared = [(x, {n: training.Run(x, n, pool) for n in training.OPTIMIZERS}) for x in problems(small)]
-        progress("checking the values, while the steps compile")
-        table, faults = _values()
-        print(table, end="\n\n", flush=True)
-        progress("waiting for the compiler")
-    times, losses = [], []
-    while prepared:  # one at a time in the card's memory
-        problem, runs = prepared.pop()
+    times, losses, faults = [], [], list[str]()
+
+    def measure(problem: Problem, runs: dict[str, training.Run]) -> None:
         progress(f"training {problem.name}")
         training.train(problem, runs)
-        progress(", ".join(f"{name} {run.milliseconds:.2f} ms" for name, run in runs.items()))
-        faults += _faults(problem, runs["K-FAC"])
+        progress("; ".join(f"{n} {x.milliseconds:.2f} ms, loss {x.losses[-1]:.4f}" for n, x in runs.items()))
+        faults.extend(_faults(problem, runs["K-FAC"]))
         ours, adam = runs["K-FAC"].milliseconds, min(runs[x].milliseconds for x in ("Adam", "lazy Adam"))
         ratios = ours / adam, ours / runs["Muon"].milliseconds
         times.append(
@@ -67,7 +62,24 @@ def main(arguments: list[str] | None = None) -> None:
         losses.append(
             [problem.name, *(f"{x:.4f}" for x in (*(x.losses[-1] for x in runs.values()), problem.least))]
         )
-        del runs
+        runs.clear()  # the card holds one problem at a time
+
+    # A compiler tries its kernels on the card, so no step is timed until its pool has finished.
+    remaining = problems(small)
+    with ThreadPoolExecutor() as pool:
+        first = next(remaining)
+        runs = training.prepare(first, pool)
+    measure(first, runs)
+    with ThreadPoolExecutor() as pool:
+        prepared = [(problem, training.prepare(problem, pool)) for problem in remaining]
+        progress("checking the values, while the other steps compile")
+        table, wrong_values = _values()
+        faults += wrong_values
+        print(f"\n{table}\n", flush=True)
+        progress("waiting for the compiler")
+    for problem, runs in prepared:
+        measure(problem, runs)
+    print()
     print(
         report.table(["ms a step", *training.OPTIMIZERS, "over the faster Adam", "over Muon"], times),
         end="\n\n",

@@ -1,5 +1,6 @@
 """A click model and a transformer, on made-up data whose least possible loss is known."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -88,8 +89,12 @@ def language(depth: int, width: int, vocabulary: int, shape: tuple[int, int], st
 
 
 def problems(small: bool) -> Iterator[Problem]:
+    """Makes each problem when it is asked for. The quickest to compile comes first, and the slowest next."""
     if small:
-        yield from (clicks(4, 1000, 8, (32,), 1024, 128), language(1, 32, 64, (8, 16), 128))
+        yield clicks(4, 1000, 8, (32,), 1024, 128)
+        yield language(1, 32, 64, (8, 16), 128)
         return
-    yield language(12, 768, 32_768, (16, 1024), 192)  # the slowest to compile starts first
-    yield from (clicks(26, 4_000_000, 32, (1024, 512, 256), size, 192) for size in (65_536, 8192))
+    large_clicks = functools.partial(clicks, 26, 4_000_000, 32, (1024, 512, 256), steps=192)
+    yield large_clicks(8192)
+    yield language(12, 768, 32_768, (16, 1024), 192)
+    yield large_clicks(65_536)
