@@ -9,6 +9,7 @@ import optax
 
 from kfac_jax_port import _bag
 from kfac_jax_port._extra_args import with_extra_args as _with_extra_args
+from kfac_jax_port._rows import fusing_exchanges as _fusing_exchanges
 from kfac_jax_port._trees import strongly_typed as _strongly_typed
 
 try:
@@ -53,7 +54,7 @@ class TrainState(train_state.TrainState):
         updates, opt_state = _with_extra_args(self.tx).update(
             grads, self.opt_state, self.params, all_params=self.params, **extra_args
         )
-        params = optax.apply_updates(self.params, updates)
+        params = _fusing_exchanges(optax.apply_updates)(self.params, updates)
         if scales is not None:
             params = copy(params, {_OVERWRITTEN: scales})
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)

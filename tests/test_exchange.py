@@ -175,7 +175,7 @@ def test_a_lap_of_the_sweep_passes_each_row_once_and_all_shards_at_a_time():
     length, seen = 300_007, []
     sweep = Sweep.start(jnp.zeros((length, 1)), jnp.float32)
     while sweep.cursor < length:
-        ids, cursor = sweep.with_next_rows(jnp.full(40_000, length))
+        ids, cursor = sweep.with_next_rows(jnp.full(40_000, length), 40_000)
         sweep = sweep._replace(cursor=cursor, last_lap=jnp.float32(1))
         seen.append(np.asarray(ids[40_000:][ids[40_000:] >= 0]))
         assert set(np.flatnonzero(sweep.due(jnp.arange(length)) == 0)) == set(np.concatenate(seen))

@@ -13,7 +13,15 @@ from kfac_jax_port._checks import check_range, check_same_shapes, check_whole, w
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._optimizer.microbatches import Tallying, accumulating, taken_out
 from kfac_jax_port._optimizer.touched import Room, Touched
-from kfac_jax_port._rows import RowSparse, all_finite, is_row_sparse, write_rows
+from kfac_jax_port._rows import (
+    RowSparse,
+    all_finite,
+    entry_count,
+    fusing_exchanges,
+    is_row_sparse,
+    with_entry_count,
+    write_rows,
+)
 from kfac_jax_port._trees import (
     Leaves,
     PyTree,
@@ -144,6 +152,7 @@ def _checked(updates: PyTree, state: Any, extra_args: dict[str, Any]) -> Leaves:
 
 
 @jax.jit(inline=True)
+@fusing_exchanges
 def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.Array]:
     """The state with these gradients in its sums, if they are finite; and whether they are."""
     usable, sums, touched = all_finite(grads.values()), {}, state.touched.split()
@@ -162,6 +171,7 @@ def _added(state: AccumulateState, grads: Leaves) -> tuple[AccumulateState, jax.
 
 
 @jax.jit(inline=True, static_argnames="rooms")
+@fusing_exchanges
 def _emptied(
     state: AccumulateState, like: Leaves, rooms: tuple[tuple[str, int], ...]
 ) -> tuple[Leaves, AccumulateState]:
@@ -208,7 +218,7 @@ def _step_if(due: jax.Array, step: Callable[[Any], tuple[PyTree, Any]], state: A
     def zeros(update: Any) -> Any:
         if is_row_sparse(update):
             ids = jnp.full_like(jax.eval_shape(lambda own: own.ids, update), -1)
-            return RowSparse(ids, zeros(update.rows), update.num_rows)
+            return with_entry_count(RowSparse(ids, zeros(update.rows), update.num_rows), entry_count(update))
         return jnp.zeros_like(update)
 
     is_traced = isinstance(due, jax.core.Tracer)

@@ -16,7 +16,7 @@ from kfac_jax_port._optimizer.due import may_be_due
 from kfac_jax_port._optimizer.evidence import Evidence, Measured, of_batch, with_deviations
 from kfac_jax_port._optimizer.gradients import gradients_and_norms
 from kfac_jax_port._optimizer.state import ScaleByKfacState
-from kfac_jax_port._rows import is_row_sparse, take_rows, write_rows
+from kfac_jax_port._rows import RowSparse, is_row_sparse, take_rows, write_rows
 from kfac_jax_port._rules.context import Options
 from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._tracing import Lookup
@@ -51,8 +51,8 @@ class Tallying(NamedTuple):
     def moves(self, name: str) -> bool:
         return self.state.moves(name)
 
-    def moved_rows(self, name: str, ids: jax.Array) -> jax.Array:
-        return self.state.moved_rows(name, ids)
+    def moved_rows(self, name: str, gradient: RowSparse) -> jax.Array:
+        return self.state.moved_rows(name, gradient)
 
 
 def empty_tally(stacking: Stacking, params: Leaves) -> Tally:

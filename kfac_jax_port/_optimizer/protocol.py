@@ -19,7 +19,7 @@ from kfac_jax_port._optimizer.planner import Planner
 from kfac_jax_port._optimizer.state import ScaleByKfacState, check_blocks, check_state, initial_state
 from kfac_jax_port._optimizer.update import update
 from kfac_jax_port._placement import on_device, replicate_unplaced
-from kfac_jax_port._rows import RowSparse, as_merged, is_row_sparse
+from kfac_jax_port._rows import RowSparse, as_merged, fusing_exchanges, is_row_sparse, with_entry_count
 from kfac_jax_port._rows.lazy import without_idle_rows
 from kfac_jax_port._rows.ownership import MovesIdleRows, probing
 from kfac_jax_port._rules.context import Options
@@ -72,6 +72,7 @@ def transformation(
 
     # Outside `jit`, the update's conds would otherwise be compiled again on every call.
     @jax.jit(inline=True, static_argnames=("wide", "decaying"))
+    @fusing_exchanges
     def step(
         arguments: Split,
         state: ScaleByKfacState | Tallying,
@@ -108,6 +109,7 @@ def transformation(
         all_params: PyTree = None,
         touched_ids: PyTree = None,
         touched_slots: dict[str, int] | None = None,
+        entry_counts: dict[str, int] | None = None,
         row_check: Any = None,
         **_: Any,
     ) -> tuple[PyTree, ScaleByKfacState | Tallying]:
@@ -121,7 +123,8 @@ def transformation(
         gathered = {name: ids for name, ids in named(touched_ids).items() if name in grads}
         for name, ids in gathered.items():
             gradient, leaves[name] = RowSparse(ids, grads[name], len(tables[name])), tables[name]
-            grads[name] = without_idle_rows(gradient, (touched_slots or {}).get(name), tables[name])
+            gradient = without_idle_rows(gradient, (touched_slots or {}).get(name), tables[name])
+            grads[name] = with_entry_count(gradient, (entry_counts or {}).get(name, len(ids)))
         own = {name: leaf for name, leaf in leaves.items() if is_trainable(leaf)}
         usable = {name: g for name, g in grads.items() if name in own or name not in leaves}
         check_state(_bare(state), shapes_of(own))

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kfac_jax_port._checks import check_same_shapes
 from kfac_jax_port._factors.buckets import Buckets, Layout, Place
 from kfac_jax_port._factors.declared import Inverses
+from kfac_jax_port._rows import RowSparse, entry_count
 from kfac_jax_port._rows.sweep import Sweep
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._rules.stacking import Stacking
@@ -42,10 +42,9 @@ class ScaleByKfacState(NamedTuple):
     def moves(self, name: str) -> bool:
         return name in self.sweeps
 
-    def moved_rows(self, name: str, ids: jax.Array) -> jax.Array:
-        """The ids of a table's next update, from those of its merged gradient."""
-        sweep = self.sweeps[name]
-        return jnp.arange(len(ids)) if len(ids) == len(sweep.applied) else sweep.with_next_rows(ids)[0]
+    def moved_rows(self, name: str, gradient: RowSparse) -> jax.Array:
+        """The ids of a table's next update, given its merged gradient."""
+        return self.sweeps[name].with_next_rows(gradient.ids, entry_count(gradient))[0]
 
 
 def is_kfac_state(node: Any) -> bool:

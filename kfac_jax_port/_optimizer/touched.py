@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import is_row_sparse, representatives, scramble, take_rows, write_rows
+from kfac_jax_port._rows import entry_count, is_row_sparse, representatives, scramble, take_rows, write_rows
 from kfac_jax_port._trees import Leaves
 
 _ALL_ROWS = 2**31  # more than any table has
@@ -92,7 +92,7 @@ class Room:
         rooms = {}
         for name, height in heights.items():
             gradient = grads[name]
-            self._note(name, len(gradient.rows) if is_row_sparse(gradient) else _ALL_ROWS)
+            self._note(name, entry_count(gradient) if is_row_sparse(gradient) else _ALL_ROWS)
             if is_row_sparse(gradient):
                 room = self._every * self._longest[name]
                 if isinstance(height, jax.core.Tracer):

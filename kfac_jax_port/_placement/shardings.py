@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kfac_jax_port._placement.mapped import axis_names
@@ -24,8 +25,10 @@ def known_spec(array: Any) -> PartitionSpec | None:
         return spec_of(array) if mesh.explicit_axes and mesh.are_all_axes_explicit else None
     sharding = getattr(array, "sharding", None)
     if isinstance(sharding, NamedSharding):
-        return sharding.spec
-    return PartitionSpec() if sharding is None or sharding.is_fully_replicated else None
+        return PartitionSpec(*sharding.spec, *[None] * (array.ndim - len(sharding.spec)))
+    return (
+        PartitionSpec(*[None] * np.ndim(array)) if sharding is None or sharding.is_fully_replicated else None
+    )
 
 
 def check_on_device(name: str, array: Any) -> None:

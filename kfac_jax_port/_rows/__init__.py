@@ -5,13 +5,12 @@ from kfac_jax_port._rows.access import (
     gathered_by,
     integers,
     representatives,
-    take_from_each,
     take_rows,
     takes_whole_rows,
     widen,
     write_rows,
-    write_to_each,
 )
+from kfac_jax_port._rows.fusion import fusing_exchanges
 from kfac_jax_port._rows.merging import first_occurrence, scramble
 from kfac_jax_port._rows.pack import Merged, Pack
 from kfac_jax_port._rows.packing import merged, pack_dense, pack_sparse
@@ -21,8 +20,10 @@ from kfac_jax_port._rows.row_sparse import (
     all_finite,
     as_merged,
     densified,
+    entry_count,
     is_row_sparse,
     unchecked,
+    with_entry_count,
     with_rows,
 )
 from kfac_jax_port._rows.weightings import Exponential

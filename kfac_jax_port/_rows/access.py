@@ -1,8 +1,7 @@
 """Reading and writing rows of a table, in place and wherever it lies. Ids out of range do nothing."""
 
-import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,9 +13,6 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows import exchange
 from kfac_jax_port._rows.merging import first_occurrence
 from kfac_jax_port._rows.partitioned import Access, without_exchange
-
-ByTable = Mapping[Any, jax.Array]
-Specs = Mapping[Any, PartitionSpec | None] | None
 
 
 def integers(name: str, ids: Any) -> jax.Array:
@@ -42,70 +38,30 @@ def widen(ids: Any, num_rows: int) -> jax.Array:
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`, with zeros for ids out of range. The rows are sharded like the ids."""
-    return take_from_each({0: table}, {0: ids})[0]
+    placement.check_on_device("A table", table)
+    spec = placement.known_spec(table)
+
+    def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if not (ids.size and table.size and (spread := placement.Spread.of(table, ids))):
+            return without_exchange("take", table, ids)
+        (rows,) = Access("take", spread, spec)([table], [ids.ravel()])
+        return rows.reshape(*ids.shape, *table.shape[1:])
+
+    return placement.auto_sharded(take, table, ids, specs=PartitionSpec(*placement.spec_of(ids)))
 
 
 def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, *, add: bool) -> jax.Array:
     """The table with `rows` added at flat `ids`, or put there."""
-    return write_to_each({0: table}, {0: ids}, {0: rows}, add=add)[0]
+    placement.check_on_device("A table", table)
+    how, spec = "add" if add else "set", placement.known_spec(table)
 
+    def write(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        rows = rows.astype(table.dtype)
+        if not (rows.size and table.size and (spread := placement.Spread.of(table, ids, rows))):
+            return without_exchange(how, table, ids, rows)
+        return Access(how, spread, spec)([table], [ids], [rows])[0]
 
-def take_from_each(tables: ByTable, ids: ByTable, specs: Specs = None) -> dict[Any, jax.Array]:
-    """`take_rows` for several tables. On a mesh, those of one width and sharding share an exchange.
-
-    Inside `auto_sharded` no type shows a sharding, so `specs` may give the tables' `known_spec` from outside.
-    """
-    return _for_each("take", specs, tables, ids)
-
-
-def write_to_each(
-    tables: ByTable, ids: ByTable, rows: ByTable, *, add: bool, specs: Specs = None
-) -> dict[Any, jax.Array]:
-    """`write_rows` for several tables, which share exchanges as in `take_from_each`."""
-    return _for_each("add" if add else "set", specs, tables, ids, rows)
-
-
-def _for_each(how: str, specs: Specs, tables: ByTable, *others: ByTable) -> dict[Any, jax.Array]:
-    found, exchanges = {}, collections.defaultdict[Any, dict[Any, Any]](dict)
-    for key, table in tables.items():
-        placement.check_on_device("A table", table)
-        operands = table, *(by_table[key] for by_table in others)
-        spread = placement.Spread.of(operands)
-        if spread and all(x.size for x in operands):
-            spec = placement.known_spec(table) if specs is None else specs[key]
-            access = Access(how, spread, None if spec is None else _cut_to(spec, table.ndim))
-            exchanges[access, table.shape[1:], table.dtype, placement.mesh_of(operands)][key] = operands
-        else:
-            alone = functools.partial(_without_exchange, how)
-            found[key] = placement.auto_sharded(alone, *operands, specs=_result_spec(*operands))
-    for (access, *_), by_table in exchanges.items():
-        each = list(by_table.values())
-        results = placement.auto_sharded(
-            functools.partial(_in_one_exchange, access), each, specs=[_result_spec(*x) for x in each]
-        )
-        found |= zip(by_table, results, strict=True)
-    return {key: found[key] for key in tables}
-
-
-def _cut_to(spec: PartitionSpec, ndim: int) -> PartitionSpec:
-    """With an entry for each axis, so that equal shardings have equal specs."""
-    return PartitionSpec(*(*spec, *[None] * ndim)[:ndim])
-
-
-def _result_spec(table: jax.Array, ids: jax.Array, *rows: jax.Array) -> PartitionSpec:
-    return PartitionSpec(*placement.spec_of(table if rows else ids))
-
-
-def _without_exchange(how: str, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> jax.Array:
-    return without_exchange(how, table, ids, *(x.astype(table.dtype) for x in rows))
-
-
-def _in_one_exchange(access: Access, each: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
-    tables, ids, *rows = zip(*each, strict=True)
-    if rows:
-        return access(tables, ids, [x.astype(tables[0].dtype) for x in rows[0]])
-    taken = access(tables, [x.ravel() for x in ids])
-    return [x.reshape(*own.shape, *x.shape[1:]) for x, own in zip(taken, ids, strict=True)]
+    return placement.auto_sharded(write, table, ids, rows, specs=placement.spec_of(table))
 
 
 def by_segment(rows: jax.Array, ids: jax.Array, count: int, how: str = "add") -> jax.Array:

@@ -10,13 +10,16 @@ import optax
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_range, check_same_shapes, with_default_promotion
+from kfac_jax_port._rows.fusion import map_fused
 from kfac_jax_port._rows.row_average import RowAverage, is_small, read_before
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
     all_finite,
+    entry_count,
     is_row_sparse,
     is_swept,
     unchecked,
+    with_entry_count,
     with_rows,
 )
 from kfac_jax_port._rows.sweep import next_in_turn
@@ -146,21 +149,23 @@ def track_average(power: float = 8.0) -> optax.GradientTransformationExtraArgs:
         # Inside `lazy`, a table's update and parameter are just the rows of `touched_ids`.
         leaves = named(params) | {name: x for name, x in named(all_params).items() if name in gathered}
         _check_shapes(averages, leaves, "`params`")
-        passed: Leaves = {}
+        visits, counts = {}, extra_args.get("entry_counts", {})
         for name, average in averages.items():
             own, param = given.get(name, leaves[name]), leaves[name]  # with no update, it visits all rows
-            own = unchecked(gathered[name], own, len(param)) if name in gathered else own
-            if is_row_sparse(own) and len(own.rows) < own.num_rows:
+            if name in gathered:
+                own = with_entry_count(unchecked(gathered[name], own, len(param)), counts.get(name, len(own)))
+            if is_row_sparse(own) and entry_count(own) < own.num_rows:
                 _check_shapes({name: average}, {name: own}, "the updates")
                 # A K-FAC may follow only if a batch is given. In one `lazy`, its idle rows are gathered too.
                 swept = is_swept(own) or name in extra_args.get("touched_slots", ())
                 gradients = None if swept or "batch" not in extra_args else _inexact_arrays(given)
-                averages[name], runs[name], rows = _after_rows(
-                    average, runs[name], clock, param, own, gradients
-                )
-                passed[name] = rows if name in gathered else with_rows(own, rows)
+                visits[name] = average, runs[name], clock, param, own, gradients
             else:
                 averages[name] = average._replace(values=_all_folded(average, runs[name], clock, param))
+        passed: Leaves = {}
+        for name, (average, run, rows) in map_fused(_after_rows, visits).items():
+            averages[name], runs[name] = average, run
+            passed[name] = rows if name in gathered else with_rows(given[name], rows)
         values, marks = ({name: own[field] for name, own in averages.items()} for field in range(2))
         state = TrackAverageState(_advanced(clock, power), replace(state.averages, values), marks, runs)
         return replace(updates, passed, is_row_sparse), state
@@ -270,7 +275,8 @@ def _after_rows(
 def _with_swept_ids(gradient: RowSparse, cursor: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the gradient's ids joined with as many from the cursor on, and the place after those."""
     spread = placement.Spread.of(gradient)
-    swept, after = next_in_turn(cursor, spread.padded(len(gradient.rows)), gradient.num_rows)
+    slots = spread.padded(len(gradient.rows))
+    swept, after = next_in_turn(cursor, entry_count(gradient), gradient.num_rows, slots)
     return spread.join([gradient.ids, spread.place(swept)], -1), after
 
 

@@ -1,5 +1,7 @@
 """Running any row-wise optax transformation on the rows that a batch touched."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,14 +12,17 @@ from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import check_table_length, with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
+from kfac_jax_port._rows.fusion import map_fused
 from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
-from kfac_jax_port._rows.packing import merged
+from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
     as_merged,
+    entry_count,
     is_row_sparse,
     padded_for,
     unchecked,
+    with_entry_count,
     with_rows,
 )
 from kfac_jax_port._rows.rowwise import REMEDY, Call, check_row_wise
@@ -70,13 +75,14 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         tables = {name: g for name, g in named(updates, is_row_sparse).items() if is_row_sparse(g)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
-        tables = {name: _merged(g, placement.Spread.of(g, params)) for name, g in tables.items()}
+        tables = _merged(tables, placement.Spread.of(tables, params))
+        extra_args["entry_counts"] = {name: entry_count(table) for name, table in tables.items()}
         while True:  # each K-FAC in a partition asks once
             try:
                 return on_rows(tables, updates, state, params, extra_args)
             except MovesIdleRows as moved:
                 slots = {name: len(tables[name].rows) for name in moved.names}
-            tables |= {name: _with_idle_rows(name, tables[name], state) for name in slots}
+            tables |= map_fused(_with_idle_rows, {name: (name, tables[name], state) for name in slots})
             extra_args["touched_slots"] = extra_args.get("touched_slots", {}) | slots
 
     def on_rows(
@@ -84,13 +90,13 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     ) -> tuple[PyTree, Any]:
         like = updates if params is None else params
         per_row = _per_row_state(owned, state, like, tables)
-        row_state = {key: take_rows(leaf, tables[name].ids) for key, (name, leaf) in per_row.items()}
-        row_params = {n: take_rows(leaf, tables[n].ids) for n, leaf in named(params).items() if n in tables}
+        arrays = per_row | {name: (name, leaf) for name, leaf in named(params).items() if name in tables}
+        taken = map_fused(take_rows, {key: (leaf, tables[name].ids) for key, (name, leaf) in arrays.items()})
         row_grads = replace(updates, {name: table.rows for name, table in tables.items()}, is_row_sparse)
         extra_args["touched_ids"] = only(row_grads, {name: table.ids for name, table in tables.items()})
         if extra_args.get("all_params") is None:
             extra_args["all_params"] = params
-        gathered = row_grads, with_leaves(state, row_state), replace(params, row_params)
+        gathered = row_grads, with_leaves(state, taken), replace(params, taken)
         if (shapes := tuple((n, x.shape, len(x.rows)) for n, x in tables.items())) not in checked:
             lengths, owners = (
                 {n: x.num_rows for n, x in tables.items()},
@@ -100,7 +106,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             checked.add(shapes)
         results, state = inner.update(*gathered, **extra_args)
         rows = dict(jax.tree.leaves_with_path(state, is_opaque))
-        written = {k: write_rows(leaf, tables[n].ids, rows[k], add=False) for k, (n, leaf) in per_row.items()}
+        writes = {key: (leaf, tables[name].ids, rows[key]) for key, (name, leaf) in per_row.items()}
+        written = map_fused(functools.partial(write_rows, add=False), writes)
         sparse = {n: _used_rows(tables[n], leaf) for n, leaf in named(results).items() if n in tables}
         return replace(results, sparse), with_leaves(state, written)
 
@@ -122,24 +129,28 @@ def _shardings(owned: Ownership, state: optax.OptState, params: PyTree, placed: 
     }
 
 
-def _merged(gradient: RowSparse, spread: placement.Spread) -> RowSparse:
-    """Padded as K-FAC would pad it, so that merging it again moves no row."""
+def _merged(gradients: Mapping[str, RowSparse], spread: placement.Spread) -> dict[str, RowSparse]:
+    """Padded as K-FAC would pad them, so that merging them again moves no row."""
 
-    def merge(value: RowSparse) -> RowSparse:
-        ids, rows = merged(padded_for(spread, value))
-        return RowSparse(ids, rows.astype(value.dtype), value.num_rows)
+    def merge(values: Mapping[str, RowSparse]) -> dict[str, RowSparse]:
+        padded, found = {name: padded_for(spread, value) for name, value in values.items()}, {}
+        for pack in pack_sparse(padded):
+            for name, (ids, rows) in pack.merged(padded).items():
+                value = RowSparse(ids, rows.astype(values[name].dtype), values[name].num_rows)
+                found[name] = with_entry_count(value, entry_count(values[name]))
+        return found
 
-    return placement.auto_sharded(merge, gradient, specs=placement.shares_of)
+    return placement.auto_sharded(merge, gradients, specs=placement.shares_of)
 
 
 def _with_idle_rows(name: str, gradient: RowSparse, state: Any) -> RowSparse:
     """The gradient joined with zeros, for the other rows that a part of `state` will move."""
 
     def extended(gradient: RowSparse, owner: Any) -> RowSparse:
-        ids, rows = owner.moved_rows(name, gradient.ids), gradient.rows
+        ids, rows = owner.moved_rows(name, gradient), gradient.rows
         if len(ids) > len(rows):
             rows = placement.Spread.of(gradient, owner).join([rows, jnp.zeros_like(rows)])
-        return RowSparse(ids, rows, gradient.num_rows)
+        return with_entry_count(RowSparse(ids, rows, gradient.num_rows), 2 * entry_count(gradient))
 
     owner = next(node for node in jax.tree.leaves(state, is_opaque) if is_opaque(node) and node.moves(name))
     return placement.auto_sharded(extended, gradient, owner, specs=placement.shares_of)

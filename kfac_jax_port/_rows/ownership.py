@@ -21,7 +21,7 @@ probing = contextvars.ContextVar("probing", default=False)
 class MovesIdleRows(ValueError):
     """Raised inside `lazy` by a transformation that moves more rows of some tables than it was given.
 
-    `lazy` then asks its state's `moved_rows(name, ids)` for all of them, and calls it again.
+    `lazy` then asks its state's `moved_rows(name, gradient)` for all of them, and calls it again.
     """
 
     def __init__(self, names: Collection[str]) -> None:

@@ -6,13 +6,14 @@ derivatives of its own. Its operands are some tables, then the flat ids of each,
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from kfac_jax_port import _placement as placement
@@ -102,12 +103,13 @@ def _on_hidden(access: Access, *operands: Arrays) -> list[jax.Array]:
 
 def _on_shards(access: Access, *operands: Arrays) -> list[jax.Array]:
     """The ids are split over every axis that splits no column, and go to the axes that split the rows."""
-    how, mesh, (first, *columns) = access.how, access.spread.mesh, access.spec or (None,)
+    how, mesh, table = access.how, access.spread.mesh, access.spec or PartitionSpec(None)
+    first, *columns = table
     owning = placement.axis_names(first)
     taken = [axis for column in columns for axis in placement.axis_names(column)]
     sharing = tuple(axis for axis in mesh.axis_names if axis not in taken)
     copying = tuple(axis for axis in sharing if axis not in owning and mesh.shape[axis] > 1)
-    table, ids, rows = access.spec, PartitionSpec(sharing or None), PartitionSpec(sharing or None, *columns)
+    ids, rows = PartitionSpec(sharing or None), PartitionSpec(sharing or None, *columns)
 
     def on_one_device(*shares: Arrays) -> list[jax.Array]:
         if how == "take":
@@ -200,9 +202,21 @@ def _batch(operands: Any, axes: Any, *, access: Access) -> tuple[Any, Any]:
     return results, [0] * len(results)
 
 
+def _without_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    """Drops the tables whose results are not used. JAX passes the equation last."""
+    eqn = others[-1]
+    needed = [*used] * (len(eqn.invars) // len(used))
+    invars, outvars = (
+        list(itertools.compress(eqn.invars, needed)),
+        list(itertools.compress(eqn.outvars, used)),
+    )
+    return needed, eqn.replace(invars=invars, outvars=outvars) if outvars else None
+
+
 rows_p.def_impl(lambda *operands, access: access(*access.grouped(operands)))
 rows_p.def_abstract_eval(_abstract)
 mlir.register_lowering(rows_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[rows_p] = _jvp
 ad.primitive_transposes[rows_p] = _transpose
 batching.primitive_batchers[rows_p] = _batch
+partial_eval.dce_rules[rows_p] = _without_unused

@@ -61,6 +61,7 @@ class RowSparse(metaclass=_NamesRemedy):
     """
 
     __array_ufunc__ = None  # makes NumPy defer to __radd__
+    _padding = 0  # how many more entries it has than on one device, so that all devices have as many
     # These only save work, so crossing `jit` may forget them.
     _distinct = False  # whether no id repeats
     _is_whole = False  # whether `rows` is the whole table, with zeros where an entry is ignored
@@ -148,14 +149,14 @@ class RowSparse(metaclass=_NamesRemedy):
         ids = self.ids if isinstance(self._ids, jax.Array) else self._ids
         return f"RowSparse(ids={ids}, rows={self.rows}, num_rows={self.num_rows})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], int]:
-        return (self.rows, self._ids), self.num_rows
+    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[int, int]]:
+        return (self.rows, self._ids), (self.num_rows, self._padding)
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, children: Any) -> "RowSparse":
+    def tree_unflatten(cls, sizes: tuple[int, int], children: Any) -> "RowSparse":
         value = object.__new__(cls)
         value.rows, value._ids = children
-        value.num_rows = num_rows
+        value.num_rows, value._padding = sizes
         return value
 
 
@@ -166,12 +167,25 @@ def _wrapped(ids: jax.Array) -> jax.Array:
 
 def unchecked(ids: jax.Array, rows: jax.Array, num_rows: int) -> RowSparse:
     """Of flat int32 `ids` that are in `[0, num_rows]`. Checking them again would be another kernel."""
-    return RowSparse.tree_unflatten(num_rows, (rows, _wrapped(ids)))
+    return RowSparse.tree_unflatten((num_rows, 0), (rows, _wrapped(ids)))
+
+
+def entry_count(value: RowSparse) -> int:
+    """Returns the value's length without a mesh's padding, which is the same on any number of devices."""
+    return len(value.rows) - value._padding
+
+
+def with_entry_count(value: RowSparse, count: int) -> RowSparse:
+    """Returns the same value, noting that on one device it would have at most `count` entries."""
+    result = with_rows(value, value.rows)
+    result._padding = max(len(value.rows) - count, 0)
+    return result
 
 
 def padded_for(spread: placement.Spread, value: RowSparse) -> RowSparse:
     """With ignored entries, so that all devices have as many."""
-    return unchecked(spread.pad(value.ids, value.num_rows), spread.pad(value.rows), value.num_rows)
+    padded = unchecked(spread.pad(value.ids, value.num_rows), spread.pad(value.rows), value.num_rows)
+    return with_entry_count(padded, entry_count(value))
 
 
 def _joined(*values: RowSparse) -> RowSparse:
@@ -181,7 +195,8 @@ def _joined(*values: RowSparse) -> RowSparse:
         jnp.result_type(*(x.rows for x in values)),
     )
     ids = spread.join([value.ids for value in values], length)
-    return unchecked(ids, spread.join([value.rows.astype(dtype) for value in values]), length)
+    joined = unchecked(ids, spread.join([value.rows.astype(dtype) for value in values]), length)
+    return with_entry_count(joined, sum(map(entry_count, values)))
 
 
 def summed(num_rows: int, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -220,7 +235,7 @@ def all_finite(values: Iterable[Any]) -> jax.Array:
 
 def with_rows(value: RowSparse, rows: Any) -> RowSparse:
     """`value`'s ids with other rows."""
-    result = RowSparse.tree_unflatten(value.num_rows, (rows, value._ids))
+    result = RowSparse.tree_unflatten((value.num_rows, value._padding), (rows, value._ids))
     result._distinct, result._is_whole, result._is_swept = value._distinct, value._is_whole, value._is_swept
     return result
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows.access import take_rows, write_rows
-from kfac_jax_port._rows.row_sparse import RowSparse, is_row_sparse
+from kfac_jax_port._rows.row_sparse import RowSparse, entry_count, is_row_sparse, with_entry_count
 
 _STRIPE, _MOST_STRIPES = 2**14, 256
 
@@ -32,11 +32,13 @@ def turns(ids: Any, length: int) -> Any:
     return _dealt(ids, length - length % _stripes(length), length // _stripes(length))
 
 
-def next_in_turn(cursor: jax.Array, count: int, length: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the ids of `count` places of a lap from `cursor` on, -1 past its end; and the next cursor."""
-    offsets, left = jnp.arange(count, dtype=jnp.int32), length - cursor
-    ids = jnp.where(offsets < left, _dealt(cursor + offsets, length, _stripes(length)), -1)
-    return ids, cursor + jnp.minimum(count, left)
+def next_in_turn(cursor: jax.Array, count: int, length: int, slots: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the ids of up to `count` places of a lap from `cursor` on, and the next cursor.
+
+    The ids are padded with -1 to a length of `slots`.
+    """
+    offsets, taken = jnp.arange(slots, dtype=jnp.int32), jnp.minimum(count, length - cursor)
+    return jnp.where(offsets < taken, _dealt(cursor + offsets, length, _stripes(length)), -1), cursor + taken
 
 
 class Sweep(NamedTuple):
@@ -56,10 +58,20 @@ class Sweep(NamedTuple):
         applied = placement.row_zeros(table, table.shape[:1], dtype, on_first_axis=True)
         return cls(applied, *(placement.on_device(np.zeros((), x)) for x in (np.int32, dtype, dtype)))
 
-    def with_next_rows(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """`ids` joined with as many rows from the cursor on, -1 if among `ids`; and the next cursor."""
+    def with_next_rows(self, ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns a merged gradient's `ids` with `count` rows from the cursor on, and the next cursor.
+
+        No row occurs twice, and -1 is none. If `ids` has a slot for each row of the table, so has the result.
+        Else it is twice as long.
+        """
         length, spread = len(self.applied), placement.Spread.of(ids, self)
-        swept, cursor = next_in_turn(self.cursor, len(ids), length)
+        if count >= length:
+            return jnp.arange(length, dtype=jnp.int32), jnp.int32(length)
+        if len(ids) == length:  # only a mesh's padding has made the batch as long as the table
+            every, cursor = jnp.arange(length, dtype=jnp.int32), jnp.minimum(self.cursor + count, length)
+            is_swept = (turns(every, length) >= self.cursor) & (turns(every, length) < cursor)
+            return jnp.where((ids < length) | is_swept, every, -1), cursor
+        swept, cursor = next_in_turn(self.cursor, count, length, len(ids))
         places = turns(ids, length) - self.cursor
         swept = write_rows(spread.place(swept), places, jnp.full_like(ids, -1), add=False)
         return spread.join([ids, swept], -1), cursor
@@ -79,20 +91,21 @@ def with_idle_rows(
     dtype, length = sweep.applied.dtype, len(table)
     share, sparse = jnp.asarray(share, dtype), is_row_sparse(update)
     whole = not sparse or len(update.rows) == length  # a merged update then has row `i` in slot `i`
+    count = entry_count(update) if sparse else length
+    ids, cursor = sweep.with_next_rows(update.ids if sparse else jnp.arange(length), count)
     if whole:
-        ids, cursor = jnp.arange(length, dtype=jnp.int32), jnp.int32(length)
         steps, rows, applied = update.rows if sparse else update, table, sweep.applied
     else:
-        ids, cursor = sweep.with_next_rows(update.ids)
         steps = placement.Spread.of(update, sweep).join([update.rows, jnp.zeros_like(update.rows)])
         rows, applied = take_rows(table, ids), take_rows(sweep.applied, ids)
 
     lacking = jnp.expm1(sweep.due(ids) - applied) * (1 - share) - share
-    steps += lacking.reshape(-1, *[1] * (steps.ndim - 1)) * rows
+    moves = ids >= 0 if whole and count < length else True
+    steps += jnp.where(moves, lacking, 0).reshape(-1, *[1] * (steps.ndim - 1)) * rows
 
     # A share of 1 or more leaves nothing of a row, and has no logarithm.
     this_lap = sweep.this_lap + jnp.log1p(-jnp.minimum(share, 1 - jnp.finfo(dtype).eps))
-    settled = jnp.where(finite, sweep._replace(cursor=cursor, this_lap=this_lap).due(ids), applied)
+    settled = jnp.where(finite & moves, sweep._replace(cursor=cursor, this_lap=this_lap).due(ids), applied)
     applied = settled if whole else write_rows(sweep.applied, ids, settled, add=False)
     ends = cursor == length
     after = (
@@ -101,4 +114,4 @@ def with_idle_rows(
         jnp.where(ends, this_lap, sweep.last_lap),
     )
     sweep = Sweep(applied, *(jnp.where(finite, new, old) for new, old in zip(after, sweep[1:], strict=True)))
-    return RowSparse(ids, steps, length) if sparse else steps, sweep
+    return with_entry_count(RowSparse(ids, steps, length), 2 * count) if sparse else steps, sweep

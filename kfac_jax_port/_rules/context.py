@@ -10,7 +10,7 @@ from kfac_jax_port._checks import check_flag, check_range, check_whole
 from kfac_jax_port._curvature.ids import BatchIds
 from kfac_jax_port._factors.buckets import Layout
 from kfac_jax_port._factors.declared import Inverses
-from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, take_rows
+from kfac_jax_port._rows import Merged, Pack, RowSparse, densified, entry_count, take_rows, with_entry_count
 from kfac_jax_port._rules.history import BlockHistory
 from kfac_jax_port._trees import Leaves
 
@@ -65,7 +65,10 @@ class Gradients(NamedTuple):
         """Undoes `compact`: a step is row-sparse if its gradient is."""
         if name not in self.merged:
             return step
-        return RowSparse(self.merged[name].ids, step, self.leaves[name].num_rows)
+        gradient = self.leaves[name]
+        return with_entry_count(
+            RowSparse(self.merged[name].ids, step, gradient.num_rows), entry_count(gradient)
+        )
 
 
 class Rates(NamedTuple):

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from kfac_jax_port import _placement as placement
-from kfac_jax_port._rows import gathered_by, take_rows, takes_whole_rows
-from kfac_jax_port._tracing.program import GATHERS, Body, Program, Step, Value, upstream
+from kfac_jax_port._rows import fusing_exchanges, gathered_by, take_rows, takes_whole_rows
+from kfac_jax_port._tracing.pool import pool_forward, pool_p
+from kfac_jax_port._tracing.program import GATHERS, LOOKUPS, Body, Program, Step, Value, upstream
 
 Values = dict[Value, Any]
 
@@ -92,6 +93,13 @@ class _Run:
         self.wanted, self.probed = _by_body(wanted), _by_body(probed)
 
     def body(self, body: Body, args: Sequence[Any], probes: Mapping[Value, Any]) -> tuple[list[Any], Values]:
+        """Returns the body's outputs, and the wanted values in it."""
+        run = partial(self._steps, body, probes)
+        return (fusing_exchanges(run) if any(step.name in LOOKUPS for step in body.steps) else run)(args)
+
+    def _steps(
+        self, body: Body, probes: Mapping[Value, Any], args: Sequence[Any]
+    ) -> tuple[list[Any], Values]:
         values: Values = {}
         nested: Values = {}
 
@@ -113,11 +121,14 @@ class _Run:
                 if step.bodies:
                     results, taps = self._nested(step, operands, probes)
                     nested.update(taps)
+                elif self._pools_on_a_mesh(step):
+                    results = [pool_forward(*operands, **step.params)]
                 else:
                     results = operands if self._casts_a_table(step) else _apply(step, operands)
             write(step.outputs, results)
         taps = {value: _tapped(read(value), value) for value in self.wanted[body] if value.body is body}
-        return [read(value) for value in body.outputs] if body.parent else [], nested | taps
+        outputs = [read(value) for value in body.outputs] if body.parent else []
+        return outputs, collections.OrderedDict(nested | taps)  # JAX would sort the keys of a plain dict
 
     def _needed(self, body: Body) -> list[Step]:
         if self.effects:
@@ -130,6 +141,11 @@ class _Run:
                 needed.update(step.inputs)
                 steps.append(step)
         return steps[::-1]
+
+    def _pools_on_a_mesh(self, step: Step) -> bool:
+        """Such a bag is opened, so that it can share an exchange. Only a dense gradient needs it whole."""
+        is_bag = step.eqn.primitive is pool_p and bool(self.program.spread)
+        return is_bag and not upstream(step.inputs[:1]) & self.program.differentiated
 
     def _casts_a_table(self, step: Step) -> bool:
         """Flax casts a whole table before it looks rows up. Casting the rows gives the same values."""

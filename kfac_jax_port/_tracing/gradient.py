@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._rows import RowSparse, unchecked
+from kfac_jax_port._rows import RowSparse, unchecked, with_entry_count
 from kfac_jax_port._tracing.boundary import too_wide
 from kfac_jax_port._tracing.evaluate import evaluate, zeros_for
 from kfac_jax_port._tracing.follow import find_uses
@@ -157,7 +157,7 @@ def _differentiate(program: Program) -> tuple[jax.Array, Any, dict[str, Any]]:
             ids, rows = (
                 program.spread.join([x[i] for x in parts], fill) for i, fill in enumerate((length, 0))
             )
-            result[name] = unchecked(ids, rows, length)
+            result[name] = with_entry_count(unchecked(ids, rows, length), sum(len(x[0]) for x in parts))
         return result
 
     grads |= placement.auto_sharded(rows_of, taps, cotangents, specs=placement.shares_of)

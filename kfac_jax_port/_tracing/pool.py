@@ -54,8 +54,6 @@ class Pooling:
         def at_once(table: jax.Array, ids: jax.Array, *rest: jax.Array) -> jax.Array:
             return self.combine(take_rows(table, ids), *rest)
 
-        if placement.Spread.of(operands):  # each turn would be an exchange
-            return at_once(*operands)
         return jax.lax.platform_dependent(*operands, cpu=self._in_turns, default=at_once)
 
     def _in_turns(self, table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array) -> jax.Array:
@@ -99,8 +97,12 @@ def _spec(ids: Any, pooling: Pooling) -> jax.sharding.PartitionSpec:
 
 
 @with_default_promotion
-def _forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
-    return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=_spec(jax.typeof(ids), pooling))
+def pool_forward(table: jax.Array, ids: jax.Array, *rest: jax.Array, pooling: Pooling) -> jax.Array:
+    """Computes what the primitive stands for. On a mesh, that takes one exchange for all of the rows."""
+    specs = _spec(jax.typeof(ids), pooling)
+    if placement.Spread.of(table, ids, rest):
+        return placement.auto_sharded(pooling.combine, take_rows(table, ids), *rest, specs=specs)
+    return placement.auto_sharded(pooling.forward, table, ids, *rest, specs=specs)
 
 
 def _abstract(table: Any, ids: Any, weights: Any, *_: Any, pooling: Pooling) -> Any:
@@ -141,12 +143,12 @@ def _batch(args: Any, axes: Any, *, pooling: Pooling) -> tuple[Any, int]:
         ids, table = shift(ids, table.shape[1]), jax.lax.collapse(table, 0, 2)
     entries = [ids, weights, *(shift(part, pooling.num_bags) for part in bags)]
     folded = dataclasses.replace(pooling, num_bags=size * pooling.num_bags)
-    pooled = pool_p.bind(table, *(jax.lax.collapse(part, 0, 2) for part in entries), pooling=folded)
-    return pooled.reshape(size, pooling.num_bags, table.shape[1]), 0
+    result = pool_p.bind(table, *(jax.lax.collapse(part, 0, 2) for part in entries), pooling=folded)
+    return result.reshape(size, pooling.num_bags, table.shape[1]), 0
 
 
-pool_p.def_impl(jax.jit(_forward, static_argnames="pooling"))
+pool_p.def_impl(jax.jit(pool_forward, static_argnames="pooling"))
 pool_p.def_abstract_eval(_abstract)
-mlir.register_lowering(pool_p, mlir.lower_fun(_forward, multiple_results=False))
+mlir.register_lowering(pool_p, mlir.lower_fun(pool_forward, multiple_results=False))
 ad.primitive_jvps[pool_p] = _jvp
 batching.primitive_batchers[pool_p] = _batch

@@ -17,7 +17,7 @@ from kfac_jax_port._optimizer.diagnostics import diagnostics
 from kfac_jax_port._optimizer.rates import Schedule, schedule
 from kfac_jax_port._optimizer.state import is_kfac_state
 from kfac_jax_port._optimizer.transforms import kfac
-from kfac_jax_port._rows import all_finite
+from kfac_jax_port._rows import all_finite, fusing_exchanges
 from kfac_jax_port._rows.lazy import lazy
 from kfac_jax_port._rows.norm import global_norm
 from kfac_jax_port._trees import Leaves, PyTree, for_params, working_dtype
@@ -254,7 +254,7 @@ class Optimizer(keras.optimizers.Optimizer):
         for name, average in zip(trained, self._averages, strict=False):
             all_rows_move = may_be_edited or average.weight.constraint is not None
             updates[name] = average.before(updates[name], self._steps_taken(), all_rows_move)
-        moved = optax.apply_updates(trained, updates)
+        moved = fusing_exchanges(optax.apply_updates)(trained, updates)
         for name, weight in zip(trained, self._trainable_variables, strict=True):
             weight.assign(moved[name] if weight.constraint is None else weight.constraint(moved[name]))
         self._count(counts, scaling)
