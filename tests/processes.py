@@ -152,6 +152,12 @@ def released_formats(folder):
     ]
 
 
+def a_random_key_goes_to_the_mesh_and_back(folder):
+    like = jax.jit(jax.random.key, out_shardings=sharding())(0)
+    key = migrated(jax.random.key(3), like)
+    return [jax.random.key_data(x) for x in (key, migrated(key, jax.random.key(0)))]
+
+
 def a_layout_takes_and_gives_a_table(folder):
     layout, table = kj.RowLayout(ROWS, sharding("hosts"), "modulo", shards=6), numbers(0, ROWS, 4)
     stored = layout.shard(placed(table, sharding(("hosts", "cores"))))
@@ -233,6 +239,7 @@ CASES = [
     growth_along_columns_and_on_other_shardings,
     growth_into_shapes,
     released_formats,
+    a_random_key_goes_to_the_mesh_and_back,
     a_layout_takes_and_gives_a_table,
 ]
 

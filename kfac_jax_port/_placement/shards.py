@@ -93,9 +93,11 @@ def to_devices(array: Any, sharding: Sharding | None) -> jax.Array:
         sharding is None
         or (sharding.is_fully_addressable and not spans_processes(array))
         or (isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set)
-        or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)  # which NumPy cannot hold
     ):
         return jax.device_put(array, sharding)
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):  # which NumPy cannot hold
+        bits = to_devices(jax.random.key_data(array), sharding)
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
     return overwritten(blank(array.shape, array.dtype), pieces(array), sharding)
 
 
