@@ -60,10 +60,9 @@ def x64():
 
 
 @pytest.fixture
-def on_cpu(monkeypatch):
+def on_cpu():
     """For a bound on what a CPU compiles, or for equal bits: a GPU adds up repeated ids in no fixed order."""
     with jax.default_device(None if jax.default_backend() == "cpu" else "cpu"):
-        monkeypatch.setattr(jax, "default_backend", lambda: "cpu")  # WALS sizes its chunks by it
         yield
 
 

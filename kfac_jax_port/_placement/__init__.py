@@ -10,6 +10,7 @@ from kfac_jax_port._placement.mapped import (
     untracked_axes,
     varying_axes,
 )
+from kfac_jax_port._placement.platform import default_platform
 from kfac_jax_port._placement.shardings import (
     auto_sharded,
     batch_splits,

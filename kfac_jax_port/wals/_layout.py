@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from .._placement import default_platform
 from ._limits import MOST_ENTRIES, RENUMBER, check_memory
 from ._objective import Objective
 
@@ -53,7 +54,7 @@ class HostSide:
 
 
 def default_chunk_tiles() -> int:
-    return (2**12 if jax.default_backend() == "cpu" else 2**18) // TILE
+    return (2**12 if default_platform() == "cpu" else 2**18) // TILE
 
 
 def on_device(side: Side | HostSide) -> Side:
