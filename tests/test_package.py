@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "_serialization": set(),
     "_extra_args": set(),
     "sparse": {"_checks", "_segments"},
-    "wals": {"_checks", "_factors", "_placement", "_serialization"},
+    "wals": {"_checks", "_factors", "_placement", "_rows", "_serialization"},
     "_rows": SHARED | {"_extra_args"},
     "_tracing": SHARED | {"_rows"},
     "losses": {"_checks", "_tracing"},

@@ -18,6 +18,7 @@ KEY = jax.random.key(0)
 MATRIX = scipy.sparse.random_array(
     (37, 50), density=0.2, dtype=np.float32, random_state=0
 ).tocsr()  # 4 divides neither
+IN_CHUNKS = {"regularization": 0.1, "chunk_size": 256}  # so that no chunk of rows is a whole table
 
 
 def by_rows(axis_type):
@@ -44,12 +45,12 @@ def whole_job(factors, problem):
 
 @pytest.fixture(scope="module")
 def on_one_device():
-    return jax.jit(whole_job)(wals.init(KEY, MATRIX.shape, 3), wals.problem(MATRIX, regularization=0.1))
+    return jax.jit(whole_job)(wals.init(KEY, MATRIX.shape, 3), wals.problem(MATRIX, **IN_CHUNKS))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_tables_give_the_results_of_one_device_and_stay_sharded(axis_type, on_one_device):
-    sharding, problem = by_rows(axis_type), wals.problem(MATRIX, regularization=0.1)
+    sharding, problem = by_rows(axis_type), wals.problem(MATRIX, **IN_CHUNKS)
     start = wals.init(KEY, MATRIX.shape, 3, sharding=sharding)
     compiled = jax.jit(whole_job).lower(start, problem).compile()
     factors, loss, (ids, scores) = compiled(start, problem)
@@ -135,3 +136,15 @@ def test_working_memory_is_a_chunks_even_for_very_long_rows(cg_steps):
     step = jax.jit(lambda *args: wals.update_rows(*args, cg_steps=cg_steps))
     compiled = step.lower(wals.init(KEY, matrix.shape, 16), wals.problem(matrix, chunk_size=512)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 320_000  # half of one row's vectors
+
+
+def test_a_cpu_as_the_default_device_of_a_gpu_machine_gets_the_chunks_of_a_cpu(monkeypatch):
+    matrix = scipy.sparse.csr_array(np.ones((100, 100), np.float32))
+
+    def layout(**options):
+        return jax.tree.structure(wals.problem(matrix, **options))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert layout() == layout(chunk_size=2**18) != layout(chunk_size=2**12)
+    with jax.default_device("cpu"):
+        assert layout() == layout(chunk_size=2**12)

@@ -2,9 +2,10 @@
 
 Each row's entries are cut into tiles of a few entries, so a row is padded by less than a tile. A chunk is as
 many whole rows as fit into a fixed number of tiles. A row that is longer than that has a chunk to itself,
-and is read in several rounds.
+and is read in several rounds. On a mesh the devices divide each chunk, as `_shares` describes.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _placement as placement
+from .._placement import Spread
 from ._layout import TILE, Side
+from ._shares import add_at, dealt, joined, on_each_device, share, take_dealt
 
 T = TypeVar("T")
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -39,9 +42,11 @@ class Tiles(NamedTuple):
     values: jax.Array  # [tiles, width]
     weights: jax.Array  # [tiles, width]
     vectors: jax.Array  # [tiles, width, rank], the columns' factors
+    spread: Spread  # the devices that hold the chunk's other tiles, if any
 
     def predict(self, rows: jax.Array) -> jax.Array:
         """Each entry's `u_i·v_j`, from the chunk's `[slots, rank]` factors."""
+        rows = joined(self.spread, rows)
         return einsum("twr,tr->tw", self.vectors, take(rows, self.slot, self.stored[:, 0]))
 
     def combine(self, coefficients: jax.Array) -> jax.Array:
@@ -50,18 +55,20 @@ class Tiles(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Some rows, one in each slot."""
+    """Some rows, one in each slot. Inside `divided`, it is one device's share of the slots and tiles."""
 
     position: jax.Array  # of the first slot among the ids asked for
+    length: jax.Array  # how many of those ids the whole chunk covers
     ids: jax.Array  # [slots], always in range
     used: jax.Array  # [slots], false for padding and for rows that had to wait for the next chunk
     filled: jax.Array  # [slots], true for used rows that have entries
     fold: Callable[[Callable[[Any, Tiles], Any], Any], Any]  # folds a function over the rounds
-    consecutive: bool
+    spread: Spread  # the devices that hold the other shares, if any
+    walk: "_Walk"
 
     def read(self, table: jax.Array, keep: jax.Array) -> jax.Array:
         """The rows' factors, with zeros where `keep` is false."""
-        if not self.consecutive or placement.may_be_sharded(table):
+        if not self.walk.consecutive or placement.may_be_sharded(table):
             return take(table, self.ids, keep)  # a slice of a sharded table would all-gather it
         slots = len(self.ids)  # a slice streams from memory, ten times as fast as the gather on a CPU
         start = jnp.minimum(self.position, len(table) - slots)
@@ -71,7 +78,33 @@ class Chunk(NamedTuple):
 
     def add(self, start: jax.Array, per_tile: Callable[[Tiles], jax.Array]) -> jax.Array:
         """Adds a value computed for each tile to its row of `start`."""
-        return self.fold(lambda total, tiles: total.at[tiles.slot].add(per_tile(tiles), **_IN_BOUNDS), start)
+        return self.fold(lambda total, tiles: add_at(self.spread, total, tiles.slot, per_tile(tiles)), start)
+
+    def divided(
+        self, function: Callable[..., tuple[Any, Any]], rows: jax.Array, *args: Any
+    ) -> tuple[Any, Any]:
+        """Calls `function(chunk, rows, *args)` on each device, with its shares of the chunk and of `rows`.
+
+        The function must not close over arrays. It returns an array by slot and a tree of sums, either of
+        which may be None. Returns the arrays of all devices joined, and the totals of their sums.
+        """
+        spread, slots = self.walk.spread, len(self.ids)
+        if not spread:
+            return function(self, rows, *args)
+
+        def on_share(hand: jax.Array, walk: _Walk, position: jax.Array, rows: jax.Array, *args: Any) -> Any:
+            by_slot, sums = function(walk.chunk(position, hand, spread), share(spread, rows), *args)
+            return None if by_slot is None else joined(spread, by_slot)[:slots], spread.total(sums)
+
+        return on_each_device(
+            spread,
+            on_share,
+            self.walk.dealt_cols,
+            dataclasses.replace(self.walk, dealt_cols=None),
+            self.position,
+            rows,
+            *args,
+        )
 
 
 class _Plan(NamedTuple):
@@ -80,8 +113,64 @@ class _Plan(NamedTuple):
     fits: jax.Array  # [slots], true for a leading run of at least one
     sizes: jax.Array  # [slots], in stored tiles
     slot: jax.Array  # [tiles]
-    # From the number of tiles to skip, to a mask and the columns, values and weights.
-    read: Callable[[Any], tuple[jax.Array, list[jax.Array]]]
+    # From the number of tiles to skip, to this device's share of a mask and the columns, values and weights.
+    read: Callable[[Any, Spread], tuple[jax.Array, list[jax.Array]]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Walk:
+    """What all chunks of one walk over the rows are made from."""
+
+    side: Side
+    queue: jax.Array  # the ids asked for, and a chunk's worth of padding
+    scales: tuple[Any, Any]
+    dealt_cols: Any  # the columns' factors, from `dealt`; None without a mesh
+    spread: Spread = dataclasses.field(metadata={"static": True})
+    num_cols: int = dataclasses.field(metadata={"static": True})  # the table's, which may be padded
+    consecutive: bool = dataclasses.field(metadata={"static": True})
+    slots: int = dataclasses.field(metadata={"static": True})
+    join: int = dataclasses.field(metadata={"static": True})
+
+    def chunk(self, position: jax.Array, cols: jax.Array, spread: Spread) -> Chunk:
+        """Returns the chunk at `position`, or with a `spread` this device's share, from its dealt `cols`."""
+        side, (row_scales, col_scales) = self.side, self.scales
+        round_size = -(-side.chunk_tiles // self.join) * self.join
+        if self.consecutive and self.join == 1:
+            plan = _plan_run(side, position, self.slots)
+        else:
+            plan = _plan_any(
+                side, lax.dynamic_slice_in_dim(self.queue, position, self.slots), round_size, self.join
+            )
+        slot = share(spread, plan.slot)
+
+        def read(skip: jax.Array | int) -> Tiles:
+            wanted, (columns, values, weights) = plan.read(skip, spread)
+            stored = wanted & (columns >= 0)
+            if spread:
+                vectors = take_dealt(spread, cols, self.num_cols, jnp.where(stored, columns, -1))
+                vectors = vectors.astype(jnp.promote_types(cols.dtype, "float32"))
+            else:
+                vectors = take(cols, jnp.maximum(columns, 0), stored)
+            if row_scales is not None:
+                weights *= _at(_at(row_scales, plan.ids), slot)[:, None]
+            if col_scales is not None:
+                weights *= _at(col_scales, jnp.maximum(columns, 0))
+            values, weights = (jnp.where(stored, x, 0).astype(vectors.dtype) for x in (values, weights))
+            return Tiles(slot, stored, columns, values, weights, vectors, spread)
+
+        first_round = read(0)  # read once, however often the chunk is folded: the gather costs most
+
+        def fold(function: Callable[[Any, Tiles], Any], total: Any) -> Any:
+            total = function(total, first_round)
+            if not side.has_long_rows:
+                return total
+            rounds = (plan.sizes[0] + round_size - 1) // round_size
+            return lax.fori_loop(jnp.int32(1), rounds, lambda i, x: function(x, read(i * round_size)), total)
+
+        used = plan.valid & plan.fits
+        ids, used, filled = (share(spread, x) for x in (plan.ids, used, used & (plan.sizes > 0)))
+        return Chunk(position, plan.fits.sum(dtype="int32"), ids, used, filled, fold, spread, self)
 
 
 def for_each_chunk(
@@ -108,38 +197,14 @@ def for_each_chunk(
     slots = min(slots, num_ids)
     queue = jnp.arange(num_ids, dtype="int32") if ids is None else ids
     queue = jnp.pad(queue, (0, slots), constant_values=-1)
-    round_size = -(-side.chunk_tiles // join) * join
+    spread = Spread.of(cols, side, carry)
+    dealt_cols = dealt(spread, cols) if spread else None
+    walk = _Walk(side, queue, scales, dealt_cols, spread, len(cols), ids is None, slots, join)
 
     def step(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         position, carry = state
-        if ids is None and join == 1:
-            plan = _plan_run(side, position, slots)
-        else:
-            plan = _plan_any(side, lax.dynamic_slice_in_dim(queue, position, slots), round_size, join)
-
-        def read(skip: jax.Array | int) -> Tiles:
-            wanted, (columns, values, weights) = plan.read(skip)
-            stored = wanted & (columns >= 0)
-            vectors = take(cols, jnp.maximum(columns, 0), stored)
-            if scales[0] is not None:
-                weights *= _at(_at(scales[0], plan.ids), plan.slot)[:, None]
-            if scales[1] is not None:
-                weights *= _at(scales[1], jnp.maximum(columns, 0))
-            values, weights = (jnp.where(stored, x, 0).astype(vectors.dtype) for x in (values, weights))
-            return Tiles(plan.slot, stored, columns, values, weights, vectors)
-
-        first_round = read(0)  # read once, however often `body` folds: the gather costs most
-
-        def fold(function: Callable[[Any, Tiles], Any], total: Any) -> Any:
-            total = function(total, first_round)
-            if not side.has_long_rows:
-                return total
-            rounds = (plan.sizes[0] + round_size - 1) // round_size
-            return lax.fori_loop(jnp.int32(1), rounds, lambda i, x: function(x, read(i * round_size)), total)
-
-        used = plan.valid & plan.fits
-        chunk = Chunk(position, plan.ids, used, used & (plan.sizes > 0), fold, consecutive=ids is None)
-        return position + plan.fits.sum(dtype="int32"), body(carry, chunk)
+        chunk = walk.chunk(position, cols, Spread())
+        return position + chunk.length, body(carry, chunk)
 
     return lax.while_loop(lambda state: state[0] < num_ids, step, (jnp.int32(0), carry))[1]
 
@@ -159,9 +224,10 @@ def _plan_run(side: Side, first_row: jax.Array, slots: int) -> _Plan:
     def window(array: jax.Array, skip: Any) -> jax.Array:
         return lax.dynamic_slice_in_dim(array, start + skip, side.chunk_tiles, allow_negative_indices=False)
 
-    def read(skip: Any) -> tuple[jax.Array, list[jax.Array]]:
+    def read(skip: Any, spread: Spread) -> tuple[jax.Array, list[jax.Array]]:
         wanted = window(side.owners, skip) < first_row + fits.sum(dtype="int32")
-        return wanted[:, None], [window(x, skip) for x in (side.columns, side.values, side.weights)]
+        arrays = [share(spread, window(x, skip)) for x in (side.columns, side.values, side.weights)]
+        return share(spread, wanted)[:, None], arrays
 
     slot = jnp.minimum(window(side.owners, 0) - first_row, slots - 1)
     return _Plan(ids, rows < height, fits, stops - _at(side.offsets, ids), slot, read)
@@ -181,9 +247,9 @@ def _plan_any(side: Side, rows: jax.Array, round_size: int, join: int) -> _Plan:
     first += jnp.arange(round_size, dtype="int32").reshape(-1, join)
     stop = _at(starts + sizes, slot)[:, None]
 
-    def read(skip: Any) -> tuple[jax.Array, list[jax.Array]]:
-        wanted = (first + skip < stop) & _at(fits, slot)[:, None]
-        tiles = jnp.where(wanted, first + skip, 0)
+    def read(skip: Any, spread: Spread) -> tuple[jax.Array, list[jax.Array]]:
+        wanted = share(spread, (first + skip < stop) & _at(fits, slot)[:, None])
+        tiles = jnp.where(wanted, share(spread, first) + skip, 0)
         arrays = [_at(x, tiles).reshape(-1, join * TILE) for x in (side.columns, side.values, side.weights)]
         return jnp.repeat(wanted, TILE, axis=1), arrays
 

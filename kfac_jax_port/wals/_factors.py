@@ -53,8 +53,9 @@ def init(
 
     With `sharding`, each device makes only its own part of both tables, and rows of zeros fill them up to a
     height that the devices divide. The other rows are the same as on one device. The padding stays zero, and
-    is never recommended. No device then holds a whole table. That divides the factors' memory but not the
-    time, since every device holds the whole problem and solves every chunk.
+    is never recommended. No device then holds a whole table. The steps and `loss` divide each chunk
+    among all devices of the mesh, and give one device's results up to rounding. Every device holds the whole
+    problem.
     """
     rank, sizes = checked_rank(rank), checked_sizes(shape)
     if isinstance(key, jax.core.Tracer):
@@ -141,7 +142,14 @@ def tables(factors: Factors, shape: tuple[int | None, int | None]) -> tuple[jax.
                 f"factors.{name} has {len(table)} factors, and the matrix has {size} {name}. "
                 "Resize the matrix, add factors with wals.grow, or use the factors that belong to it."
             )
-    return rows, cols
+    return _naming_its_devices(rows), _naming_its_devices(cols)
+
+
+def _naming_its_devices(table: jax.Array) -> jax.Array:
+    """Tells a `jit` that closes over a sharded table of its devices. JAX 0.10 would compile for one."""
+    if isinstance(table, jax.core.Tracer) or not isinstance(table.sharding, NamedSharding):
+        return table
+    return jax.device_put(table, table.sharding)
 
 
 def is_finite(table: jax.Array) -> bool:

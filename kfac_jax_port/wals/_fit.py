@@ -106,8 +106,18 @@ def _carried(start: Factors, shape: tuple[int, int]) -> Objective:
     return Objective(*objective[:3], *weights)
 
 
-@functools.partial(jax.jit, static_argnums=3)
 def _sweeps(factors: Factors, data: Problem, sweeps: int, cg_steps: Steps) -> Factors:
+    """Runs the sweeps, and keeps the tables' shardings. On an automatic mesh the compiler may pick others."""
+    swept = _jitted_sweeps(factors, data, sweeps, cg_steps)
+    rows, cols = (
+        jax.device_put(new, old.sharding) if len(old.devices()) > 1 else new
+        for new, old in zip(swept[:2], factors[:2], strict=True)
+    )
+    return swept._replace(rows=rows, cols=cols)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _jitted_sweeps(factors: Factors, data: Problem, sweeps: int, cg_steps: Steps) -> Factors:
     """One loop on the device, so that all sweeps work in the same two buffers."""
 
     def sweep(_: int, factors: Factors) -> Factors:

@@ -56,6 +56,23 @@ def loss(factors: Factors, problem: Problem, *, row_ids: Any = None, col_ids: An
     return _jitted_loss(cols, rows, record, by_col, by_row, batch_ids("col_ids", col_ids, problem.shape[1]))
 
 
+def _chunk_sums(
+    chunk: Chunk, batch: jax.Array, gram: jax.Array, unobserved: jax.Array, ridge: jax.Array
+) -> tuple[None, jax.Array]:
+    """Returns the error and the penalty of a chunk's rows, their entries' weight, and their number."""
+
+    def add_stored(sums: jax.Array, tiles: Tiles) -> jax.Array:
+        predicted = tiles.predict(batch)
+        # The Gramian's term below counts a stored cell as an unobserved zero; take that back.
+        error = (unobserved + tiles.weights) * (tiles.values - predicted) ** 2 - unobserved * predicted**2
+        return sums + jnp.stack([error.sum(), tiles.weights.sum()])
+
+    error, weight = chunk.fold(add_stored, jnp.zeros(2, gram.dtype))
+    error += unobserved * (einsum("nr,rs->ns", batch, gram) * batch).sum()
+    penalty = (ridge[chunk.ids][:, None] * batch**2).sum()
+    return None, jnp.stack([error, penalty, weight, chunk.used.sum()], dtype=gram.dtype)
+
+
 def _loss(
     rows: jax.Array, cols: jax.Array, record: Record | None, side: Side, other: Side, ids: jax.Array | None
 ) -> Loss:
@@ -66,19 +83,10 @@ def _loss(
 
     def add(state: tuple[jax.Array, jax.Array], chunk: Chunk) -> tuple[jax.Array, jax.Array]:
         batch = chunk.read(rows, chunk.used).astype(gram.dtype)
-
-        def add_stored(sums: jax.Array, tiles: Tiles) -> jax.Array:
-            predicted = tiles.predict(batch)
-            # The Gramian's term below counts a stored cell as an unobserved zero; take that back.
-            error = (unobserved + tiles.weights) * (tiles.values - predicted) ** 2 - unobserved * predicted**2
-            return sums + jnp.stack([error.sum(), tiles.weights.sum()])
-
-        error, weight = chunk.fold(add_stored, jnp.zeros(2, gram.dtype))
-        error += unobserved * (einsum("nr,rs->ns", batch, gram) * batch).sum()
-        penalty = (ridge[chunk.ids][:, None] * batch**2).sum()
+        _, of_chunk = chunk.divided(_chunk_sums, batch, gram, unobserved, ridge)
         # Kahan's summation: a plain sum over thousands of chunks would hide the last sweeps' progress.
         sums, lost = state
-        terms = jnp.stack([error, penalty, weight, chunk.used.sum()], dtype=gram.dtype) + lost
+        terms = of_chunk + lost
         return sums + terms, terms - ((sums + terms) - sums)
 
     zeros = jnp.zeros(4, gram.dtype)

@@ -93,7 +93,8 @@ def problem(
         frequency_exponent: ν, 0. A row's or column's λ is multiplied by the sum of its weights to this power
             (Rendle et al., "Revisiting the performance of iALS on item recommendation benchmarks").
         chunk_size: entries worked on at once, which bounds memory: by default 4,096 on a CPU, else 262,144.
-            The exact solver needs about `2 × chunk_size × rank` numbers.
+            The exact solver needs about `2 × chunk_size × rank` numbers. The devices of a mesh share each
+            chunk and wait for each other several times in it, so a larger one suits them.
     """
     tiles = _chunk_tiles(chunk_size)
     entries = to_entries("matrix", matrix)

@@ -4,7 +4,6 @@ With `G = VᵀV`, the unobserved weight `w₀` and sums over the row's stored en
 `(w₀ G + λ I + Σ w v vᵀ) u = Σ (w₀ + w) m v`.
 """
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -13,13 +12,13 @@ import jax.scipy.linalg
 from jax import lax
 
 from .._factors.inversion import for_each_matrix, inverse_of
+from .._placement import Spread
 from ._chunks import Chunk, Tiles, einsum, for_each_chunk
 from ._factors import overhangs
 from ._layout import TILE, Side
 from ._terms import Terms
 
 Steps = int | Literal["auto"] | None
-Solver = Callable[[Chunk, jax.Array], jax.Array]  # from a chunk and its old factors to the new ones
 # With "auto", conjugate gradients go on while a chunk's objective may yet fall by this share of what it has.
 # At 2, weights with a Zipf tail end 8% above the exact solver; at 0.25, MovieLens takes a third step.
 _LEFT = 0.5
@@ -29,7 +28,9 @@ _SEED = 1e-3  # the most that leaving zero adds to a row's part of the objective
 def gramian(table: jax.Array, size: int) -> jax.Array:
     """`VᵀV`; NaN if the table belongs to a larger matrix, since that cannot raise under `jit`."""
     table = table.astype(jnp.promote_types(table.dtype, "float32"))
-    return jnp.where(overhangs(table, size), jnp.nan, einsum("nr,ns->rs", table, table))
+    spread = Spread.of(table)
+    shares = spread.place(spread.pad(table))  # also along the mesh's axes that do not split the table
+    return jnp.where(overhangs(table, size), jnp.nan, einsum("nr,ns->rs", shares, shares))
 
 
 def solve_rows(
@@ -44,16 +45,22 @@ def solve_rows(
     """`rows`, with those of `ids` solved for, exactly if `cg_steps` is None. For `seed`, see `_seeded`."""
     gram = gramian(cols, side.shape[1])
     terms = jax.tree.map(lambda x: x.astype(gram.dtype), terms)
-    if cg_steps is None:
-        # A tile's outer products take rank² numbers; wide tiles keep them to twice its vectors.
-        solve, join = _cholesky(terms, gram), max(1, len(gram) // (2 * TILE))
-    else:
-        solve, join = _conjugate_gradient(terms, gram, cg_steps), 1
+    preconditioner = None if cg_steps is None else _preconditioner(terms, gram)
+    # A tile's outer products take rank² numbers; wide tiles keep them to twice its vectors.
+    join = max(1, len(gram) // (2 * TILE)) if cg_steps is None else 1
+
+    def solve(
+        chunk: Chunk, old: jax.Array, terms: Terms, gram: jax.Array, preconditioner: _Preconditioner
+    ) -> tuple[jax.Array, None]:
+        if cg_steps is None:
+            new = _cholesky(chunk, old, terms, gram)
+        else:
+            new = _conjugate_gradient(chunk, old, terms, gram, preconditioner, cg_steps)
+        return (_seeded(new, chunk, terms, gram) if seed else new).astype(rows.dtype), None
 
     def update(rows: jax.Array, chunk: Chunk) -> jax.Array:
         old = chunk.read(rows, chunk.filled).astype(gram.dtype)  # an empty row's solution is 0
-        new = solve(chunk, old)
-        new = (_seeded(new, chunk, terms, gram) if seed else new).astype(rows.dtype)
+        new, _ = chunk.divided(solve, old, terms, gram, preconditioner)
         return rows.at[jnp.where(chunk.used, chunk.ids, len(rows))].set(new, mode="drop")
 
     with jax.default_matmul_precision("highest"):  # for the products inside decompositions
@@ -81,7 +88,7 @@ def _seeded(new: jax.Array, chunk: Chunk, terms: Terms, gram: jax.Array) -> jax.
         return jnp.where((is_zero & (pull == 0))[:, None], size[:, None] * noise, new)
 
     is_zero = chunk.filled & (_dot(new, new)[:, 0] == 0)
-    return lax.cond(is_zero.any(), seeded, lambda: new)
+    return lax.cond(chunk.spread.total(is_zero.sum()) > 0, seeded, lambda: new)
 
 
 def _least_ridge(trace: jax.Array) -> jax.Array:
@@ -89,24 +96,20 @@ def _least_ridge(trace: jax.Array) -> jax.Array:
     return jnp.where(trace == 0, 1, 2 * jnp.finfo(trace.dtype).eps * trace)
 
 
-def _cholesky(terms: Terms, gram: jax.Array) -> Solver:
+def _cholesky(chunk: Chunk, old: jax.Array, terms: Terms, gram: jax.Array) -> jax.Array:
     unobserved = terms.unobserved_weight
-
-    def solve(chunk: Chunk, old: jax.Array) -> jax.Array:
-        system = chunk.add(
-            jnp.broadcast_to(unobserved * gram, (len(old), *gram.shape)),
-            lambda tiles: einsum("twr,tws->trs", tiles.vectors * tiles.weights[..., None], tiles.vectors),
-        )
-        target = chunk.add(
-            jnp.zeros_like(old), lambda tiles: tiles.combine((unobserved + tiles.weights) * tiles.values)
-        )
-        trace = jnp.diagonal(system, axis1=1, axis2=2).sum(axis=1)
-        trace = jnp.maximum(trace, unobserved * jnp.trace(gram))  # negative weights may have cancelled it
-        ridge = jnp.maximum(terms.ridge[chunk.ids], _least_ridge(trace))
-        system += ridge[:, None, None] * jnp.eye(len(gram), dtype=gram.dtype)
-        return for_each_matrix(_solve_one, system, target)
-
-    return solve
+    system = chunk.add(
+        jnp.broadcast_to(unobserved * gram, (len(old), *gram.shape)),
+        lambda tiles: einsum("twr,tws->trs", tiles.vectors * tiles.weights[..., None], tiles.vectors),
+    )
+    target = chunk.add(
+        jnp.zeros_like(old), lambda tiles: tiles.combine((unobserved + tiles.weights) * tiles.values)
+    )
+    trace = jnp.diagonal(system, axis1=1, axis2=2).sum(axis=1)
+    trace = jnp.maximum(trace, unobserved * jnp.trace(gram))  # negative weights may have cancelled it
+    ridge = jnp.maximum(terms.ridge[chunk.ids], _least_ridge(trace))
+    system += ridge[:, None, None] * jnp.eye(len(gram), dtype=gram.dtype)
+    return for_each_matrix(_solve_one, system, target)
 
 
 def _solve_one(system: jax.Array, target: jax.Array) -> jax.Array:
@@ -126,54 +129,71 @@ class _Search(NamedTuple):
     slack: jax.Array  # it can fall by at most `slack · size` more: the Gauss-Radau bound
 
 
-def _conjugate_gradient(terms: Terms, gram: jax.Array, steps: int | Literal["auto"]) -> Solver:
-    """Preconditioned by the mean of all rows' systems, `P = mean_weight · G + shift · I`."""
-    unobserved, mean_weight = terms.unobserved_weight, terms.mean_weights.mean()
-    least, most = (2, 4 * len(gram) + 8) if steps == "auto" else (steps, steps)
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    gram_trace = jnp.trace(gram)
+class _Preconditioner(NamedTuple):
+    """The mean of all rows' systems, `P = mean_weight · G + shift · I`."""
+
+    inverse: jax.Array
+    shift: jax.Array
+    share: jax.Array  # w₀ G = share · (P − shift · I)
+    trace: jax.Array  # of mean_weight · G
+    gram_trace: jax.Array
+
+
+def _preconditioner(terms: Terms, gram: jax.Array) -> _Preconditioner:
+    mean_weight, gram_trace = terms.mean_weights.mean(), jnp.trace(gram)
     trace = mean_weight * gram_trace
     # The floor bounds P's condition number, as the recurrence for `P · direction` needs a good inverse.
     shift = jnp.maximum(terms.ridge.mean(), _least_ridge(trace) + 1e-3 * trace / len(gram))
-    inverse = inverse_of((mean_weight * gram + shift * identity)[None])[0]
-    share = _ratio(unobserved, mean_weight)  # w₀ G = share · (P − shift · I)
+    inverse = inverse_of((mean_weight * gram + shift * jnp.eye(len(gram), dtype=gram.dtype))[None])[0]
+    return _Preconditioner(inverse, shift, _ratio(terms.unobserved_weight, mean_weight), trace, gram_trace)
 
-    def solve(chunk: Chunk, old: jax.Array) -> jax.Array:
-        least_ridge = _least_ridge(jnp.maximum(terms.mean_weights[chunk.ids], unobserved) * gram_trace)
-        ridge = jnp.maximum(terms.ridge[chunk.ids], least_ridge)[:, None]
-        # No eigenvalue of P⁻¹ (w₀ G + λ I) is below this, and entries of positive weight only raise them.
-        floor = jnp.minimum(ridge / shift, (unobserved * gram_trace + ridge) / (trace + shift))
 
-        def stored_residual(tiles: Tiles) -> jax.Array:
-            targets = (unobserved + tiles.weights) * tiles.values
-            return tiles.combine(targets - tiles.weights * tiles.predict(old))
+def _conjugate_gradient(
+    chunk: Chunk,
+    old: jax.Array,
+    terms: Terms,
+    gram: jax.Array,
+    preconditioner: _Preconditioner,
+    steps: int | Literal["auto"],
+) -> jax.Array:
+    unobserved = terms.unobserved_weight
+    inverse, shift, share, trace, gram_trace = preconditioner
+    least, most = (2, 4 * len(gram) + 8) if steps == "auto" else (steps, steps)
+    least_ridge = _least_ridge(jnp.maximum(terms.mean_weights[chunk.ids], unobserved) * gram_trace)
+    ridge = jnp.maximum(terms.ridge[chunk.ids], least_ridge)[:, None]
+    # No eigenvalue of P⁻¹ (w₀ G + λ I) is below this, and entries of positive weight only raise them.
+    floor = jnp.minimum(ridge / shift, (unobserved * gram_trace + ridge) / (trace + shift))
 
-        def step(last: _Search) -> _Search:
-            preconditioned = einsum("nr,rs->ns", last.residual, inverse)
-            size = _dot(last.residual, preconditioned)
-            kept = _ratio(size, last.size)
-            direction = preconditioned + kept * last.direction
-            p_direction = last.residual + kept * last.p_direction  # spares a product with G
-            product = chunk.add(
-                share * p_direction + (ridge - share * shift) * direction,
-                lambda tiles: tiles.combine(tiles.weights * tiles.predict(direction)),
-            )
-            length = _ratio(size, _dot(direction, product))
-            new, residual = last.new + length * direction, last.residual - length * product
-            slack = abs(1 / (floor + _ratio(kept, last.slack)) - length)
-            gained = last.gained + length * size
-            return _Search(last.steps + 1, new, residual, direction, p_direction, size, gained, slack)
+    def stored_residual(tiles: Tiles) -> jax.Array:
+        targets = (unobserved + tiles.weights) * tiles.values
+        return tiles.combine(targets - tiles.weights * tiles.predict(old))
 
-        def unfinished(search: _Search) -> jax.Array:
-            falls_short = (search.slack * search.size).sum() > _LEFT * search.gained.sum()
-            return (search.steps < least) | ((search.steps < most) & falls_short)
+    def step(last: _Search) -> _Search:
+        preconditioned = einsum("nr,rs->ns", last.residual, inverse)
+        size = _dot(last.residual, preconditioned)
+        kept = _ratio(size, last.size)
+        direction = preconditioned + kept * last.direction
+        p_direction = last.residual + kept * last.p_direction  # spares a product with G
+        product = chunk.add(
+            share * p_direction + (ridge - share * shift) * direction,
+            lambda tiles: tiles.combine(tiles.weights * tiles.predict(direction)),
+        )
+        length = _ratio(size, _dot(direction, product))
+        new, residual = last.new + length * direction, last.residual - length * product
+        slack = abs(1 / (floor + _ratio(kept, last.slack)) - length)
+        gained = last.gained + length * size
+        return _Search(last.steps + 1, new, residual, direction, p_direction, size, gained, slack)
 
-        residual = chunk.add(-einsum("nr,rs->ns", old, unobserved * gram) - ridge * old, stored_residual)
-        zeros = jnp.zeros_like(old)
-        start = _Search(jnp.int32(0), old, residual, zeros, zeros, *[zeros[:, :1]] * 3)
-        return lax.while_loop(unfinished, step, start).new
+    def unfinished(search: _Search) -> jax.Array:
+        # All devices must take the same steps, since each step sums over all their entries.
+        left, gained = chunk.spread.total(((search.slack * search.size).sum(), search.gained.sum()))
+        falls_short = left > _LEFT * gained
+        return (search.steps < least) | ((search.steps < most) & falls_short)
 
-    return solve
+    residual = chunk.add(-einsum("nr,rs->ns", old, unobserved * gram) - ridge * old, stored_residual)
+    zeros = jnp.zeros_like(old)
+    start = _Search(jnp.int32(0), old, residual, zeros, zeros, *[zeros[:, :1]] * 3)
+    return lax.while_loop(unfinished, step, start).new
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
