@@ -1,6 +1,7 @@
 """Running any row-wise optax transformation on the rows that a batch touched."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,7 +135,9 @@ def _merged(gradients: Mapping[str, RowSparse], spread: placement.Spread) -> dic
 
     def merge(values: Mapping[str, RowSparse]) -> dict[str, RowSparse]:
         padded, found = {name: padded_for(spread, value) for name, value in values.items()}, {}
-        for pack in pack_sparse(padded):
+        # On a mesh the tables share the exchanges. A CPU merges many long batches faster one by one.
+        groups = [padded] if spread else [{name: value} for name, value in padded.items()]
+        for pack in itertools.chain.from_iterable(map(pack_sparse, groups)):
             for name, (ids, rows) in pack.merged(padded).items():
                 value = RowSparse(ids, rows.astype(values[name].dtype), values[name].num_rows)
                 found[name] = with_entry_count(value, entry_count(values[name]))
