@@ -113,11 +113,12 @@ def test_the_step_that_is_lowered_for_a_tpu_calls_no_python(kind):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_fused_tables_of_any_lengths_are_read_and_written_as_by_numpy(kind):
-    """The lengths split into 4, 2 and 1 shards, and one is shorter than a device's ids."""
+    """The lengths split into 4, 2 and 1 shards, one is shorter than a device's ids, and one has few."""
     layouts = [
         (400, P(("a", "b")), 37),
         (402, P("b"), 101),
         (401, P(), 8),
+        (408, P("b"), 3),
         (8, P("a"), 64),
         (404, P("a"), 12),
     ]
@@ -167,7 +168,7 @@ def test_a_replicated_table_on_an_explicit_mesh_is_read_without_an_exchange():
 def test_the_persistent_cache_keeps_adding_and_setting_apart_and_needs_no_flag(caplog):
     split, tx = NamedSharding(line(), P("x")), kj.lazy(optax.sgd(0.1, momentum=0.9))
     table, ids, rows = jax.device_put(
-        (np.full((40, 2), 5.0), np.int32([1, 12, 23, 34]), np.ones((4, 2))), split
+        (np.full((40, 2), 5.0), np.arange(1, 36, 3, dtype="int32"), np.ones((12, 2))), split
     )
 
     def stepped(table, ids, rows):
@@ -199,6 +200,14 @@ def test_a_table_and_a_batch_on_two_meshes_of_the_same_devices():
     square = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
     placed = jax.device_put((TABLE, IDS), (NamedSharding(line(), P("x")), NamedSharding(square, P("a"))))
     np.testing.assert_allclose(three_steps(*placed), three_steps(TABLE, IDS), atol=1e-6)
+
+
+def test_a_program_that_uses_no_argument_on_the_mesh():
+    table, bags = jax.device_put(TABLE, NamedSharding(line(), P("x"))), IDS.reshape(8, 2)
+    gradient = jax.grad(lambda table: kj.embedding_bag(table, bags).sum())
+    for fn in (gradient, jax.jit(gradient)):
+        np.testing.assert_array_equal(np.asarray(fn(table))[:, 0], np.bincount(IDS, minlength=400))
+    np.testing.assert_allclose(jax.jit(lambda: kj.embedding_bag(table, bags))(), TABLE[bags].sum(1), 1e-6)
 
 
 def test_the_older_partitioner():

@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "_fisher": BELOW_RULES | {"_rules", "_serialization"},
     "_optimizer": BELOW_RULES | {"_rules", "_extra_args"},
     "_checkpoints": BELOW_RULES | {"_rules", "_fisher", "_offload", "_optimizer"},
-    "linen": {"_bag", "_extra_args", "_trees"},
+    "linen": {"_bag", "_extra_args", "_rows", "_trees"},
     "keras": {"_checkpoints", "_optimizer", "_placement", "_rows", "_tracing", "_trees"},
     "nnx": {"_bag", "_checks", "_trees", "_tracing", "_optimizer"},
 }
@@ -52,10 +52,13 @@ def imports(source, package):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+PRIMITIVES = ("partitioned.py", "hidden.py", "fusion.py")
+
+
 def forbidden_imports(path, source):
     """`path` is relative to the package."""
     room = path.parts[0].removesuffix(".py")
-    has_primitives = room == "_tracing" or path == Path("_rows/partitioned.py")
+    has_primitives = room == "_tracing" or path in [Path("_rows", name) for name in PRIMITIVES]
     for name in imports(source, ".".join(["kfac_jax_port", *path.parts[:-1]])):
         top, *rest = name.split(".")
         if (

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._rows import exchange
 from kfac_jax_port._rows.merging import first_occurrence
-from kfac_jax_port._rows.partitioned import Access, without_exchange
+from kfac_jax_port._rows.partitioned import Access
 
 
 def integers(name: str, ids: Any) -> jax.Array:
@@ -43,7 +43,7 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
     def take(table: jax.Array, ids: jax.Array) -> jax.Array:
         if not (ids.size and table.size and (spread := placement.Spread.of(table, ids))):
-            return without_exchange("take", table, ids)
+            return exchange.without_exchange("take", table, ids)
         (rows,) = Access("take", spread, spec)([table], [ids.ravel()])
         return rows.reshape(*ids.shape, *table.shape[1:])
 
@@ -58,7 +58,7 @@ def write_rows(table: jax.Array, ids: jax.Array, rows: jax.Array, *, add: bool) 
     def write(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         rows = rows.astype(table.dtype)
         if not (rows.size and table.size and (spread := placement.Spread.of(table, ids, rows))):
-            return without_exchange(how, table, ids, rows)
+            return exchange.without_exchange(how, table, ids, rows)
         return Access(how, spread, spec)([table], [ids], [rows])[0]
 
     return placement.auto_sharded(write, table, ids, rows, specs=placement.spec_of(table))

@@ -8,12 +8,14 @@ The tables of one exchange share the sort of their ids, the buffer and the round
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from kfac_jax_port._checks import with_default_promotion
+from kfac_jax_port._placement import replicate
 from kfac_jax_port._rows.merging import scramble
 
 Axes = tuple[Hashable, ...]
@@ -140,6 +142,24 @@ def get(table: jax.Array, ids: jax.Array) -> jax.Array:
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array, how: str) -> jax.Array:
     """On one device. `how` is "add", "set" or "max"."""
     return getattr(table.at[ids], how)(rows, mode="drop", wrap_negative_indices=False)
+
+
+@with_default_promotion
+def without_exchange(how: str, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> jax.Array:
+    """Reads rows if `how` is "take", or else writes them as `put` does. A mesh is left to the compiler."""
+    if how == "take":
+        return get(table, ids)
+    # Else the compiler may move the table to meet the rows.
+    return put(table, replicate(ids), replicate(rows[0]), how)
+
+
+def exchanged(how: str, owners: Owners, by_table: Mapping[int, Arrays]) -> dict[int, jax.Array]:
+    """Runs `take` or `write` on each entry's table, ids and any rows, and returns the results by key."""
+    if not by_table:
+        return {}
+    tables, ids, *rows = zip(*by_table.values(), strict=True)
+    results = write(tables, ids, rows[0], owners, how) if rows else take(tables, ids, owners)
+    return dict(zip(by_table, results, strict=True))
 
 
 def _routed(tables: Arrays, ids: Arrays, owners: Owners) -> tuple[tuple[_Route, jax.Array], jax.Array]:

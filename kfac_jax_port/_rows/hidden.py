@@ -17,8 +17,39 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from kfac_jax_port._placement import Spread
+from kfac_jax_port._placement import Spread, replicate
 from kfac_jax_port._rows import exchange
+
+
+def access_rows(how: str, spread: Spread, *operands: exchange.Arrays) -> list[jax.Array]:
+    """Reads or writes rows, given the tables, each one's ids and, unless `how` is "take", its rows."""
+    found, others = {}, {}
+    for index, own in enumerate(zip(*operands, strict=True)):
+        if (result := _directly(how, spread, *own)) is None:
+            others[index] = own
+        else:
+            found[index] = result
+    found |= exchange.exchanged(how, HiddenOwners(spread.axes, spread), others)
+    return [found[index] for index in sorted(found)]
+
+
+def _directly(how: str, spread: Spread, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> Any:
+    """Returns the result for a table that an exchange would cost more, or else None."""
+
+    def total(ids: jax.Array, rows: jax.Array) -> tuple[None, jax.Array]:
+        return None, spread.total(exchange.put(jnp.zeros_like(rows, shape=table.shape), ids, rows, "add"))
+
+    may_be_split = most_shards(len(table), spread) > 1
+    is_short = len(table) <= len(ids) // (spread.devices if may_be_split else 1)
+    if is_short and how == "add":
+        return table + spread.map(total, ids, *rows)[1]
+    if not may_be_split:
+        return exchange.without_exchange(how, table, ids, *rows)
+    if is_short and how == "take":
+        return spread.place(exchange.get(replicate(table), ids))
+    if len(ids) <= 2 * spread.devices:  # the least that a round sends
+        return exchange.without_exchange(how, table, replicate(ids), *rows)
+    return None
 
 
 def most_shards(length: int, spread: Spread) -> int:

@@ -12,15 +12,13 @@ from typing import Any
 
 import jax
 import jax.extend.core
-import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._checks import with_default_promotion
-from kfac_jax_port._rows import exchange
-from kfac_jax_port._rows.exchange import Arrays, Axes
-from kfac_jax_port._rows.hidden import HiddenOwners, most_shards
+from kfac_jax_port._rows import hidden, sharded
+from kfac_jax_port._rows.exchange import Arrays, without_exchange
 
 rows_p = jax.extend.core.Primitive("kfac_rows")
 rows_p.multiple_results = True
@@ -55,93 +53,24 @@ def _bind(access: Access, tables: Arrays, ids: Arrays, *rows: Arrays) -> list[ja
     return list(results) if rows else [x[: len(own)] for x, own in zip(results, ids, strict=True)]
 
 
-@with_default_promotion
-def without_exchange(how: str, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> jax.Array:
-    """Does the same for one table in plain JAX, which on a mesh sends every device the whole batch."""
-    if how == "take":
-        return exchange.get(table, ids)
-    # Else the compiler may move the table to meet the rows.
-    return exchange.put(table, placement.replicate(ids), placement.replicate(rows[0]), how)
+def _each_without_exchange(*operands: jax.Array, access: Access) -> list[jax.Array]:
+    return [*map(functools.partial(without_exchange, access.how), *access.grouped(operands))]
 
 
 @with_default_promotion
-def _run(*operands: jax.Array, access: Access) -> list[jax.Array]:
+def _with_exchange(*operands: jax.Array, access: Access) -> list[jax.Array]:
     # The caller's mesh may still be set, and an explicit one would give these arrays shardings.
     with jax.sharding.use_abstract_mesh(access.spread.mesh):
-        return (_on_hidden if access.spec is None else _on_shards)(access, *access.grouped(operands))
+        if access.spec is None:
+            return hidden.access_rows(access.how, access.spread, *access.grouped(operands))
+        return sharded.access_rows(access.how, access.spread, access.spec, *access.grouped(operands))
 
 
-def _exchanged(how: str, owners: exchange.Owners, *operands: Arrays) -> list[jax.Array]:
-    tables, ids, *rows = operands
-    return exchange.write(tables, ids, rows[0], owners, how) if rows else exchange.take(tables, ids, owners)
-
-
-def _on_hidden(access: Access, *operands: Arrays) -> list[jax.Array]:
-    """Tables that are short, or too odd in length to be split by rows, need no exchange."""
-    how, spread, found, rest = access.how, access.spread, {}, {}
-
-    def total(length: int, ids: jax.Array, rows: jax.Array) -> tuple[None, jax.Array]:
-        zeros = jnp.zeros_like(rows, shape=(length, *rows.shape[1:]))
-        return None, spread.total(exchange.put(zeros, ids, rows, "add"))
-
-    for index, (table, ids, *rows) in enumerate(zip(*operands, strict=True)):
-        is_split = most_shards(len(table), spread) > 1
-        is_short = len(table) <= len(ids) // (spread.devices if is_split else 1)
-        if is_short and how == "add":
-            found[index] = table + spread.map(functools.partial(total, len(table)), ids, *rows)[1]
-        elif is_short and is_split and how == "take":
-            found[index] = spread.place(exchange.get(placement.replicate(table), ids))
-        elif not is_split:
-            found[index] = without_exchange(how, table, ids, *rows)
-        else:
-            rest[index] = table, ids, *rows
-    if rest:
-        results = _exchanged(how, HiddenOwners(spread.axes, spread), *zip(*rest.values(), strict=True))
-        found |= zip(rest, results, strict=True)
-    return [found[index] for index in sorted(found)]
-
-
-def _on_shards(access: Access, *operands: Arrays) -> list[jax.Array]:
-    """The ids are split over every axis that splits no column, and go to the axes that split the rows."""
-    how, mesh, table = access.how, access.spread.mesh, access.spec or PartitionSpec(None)
-    first, *columns = table
-    owning = placement.axis_names(first)
-    taken = [axis for column in columns for axis in placement.axis_names(column)]
-    sharing = tuple(axis for axis in mesh.axis_names if axis not in taken)
-    copying = tuple(axis for axis in sharing if axis not in owning and mesh.shape[axis] > 1)
-    ids, rows = PartitionSpec(sharing or None), PartitionSpec(sharing or None, *columns)
-
-    def on_one_device(*shares: Arrays) -> list[jax.Array]:
-        if how == "take":
-            return _exchanged(how, exchange.Owners(owning), *shares)
-        return _write(how, owning, copying, *shares)
-
-    specs: Any = {
-        "in_specs": (table, ids, rows)[: len(operands)],
-        "out_specs": rows if how == "take" else table,
-    }
-    return jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)(*operands)
-
-
-def _write(how: str, owning: Axes, copying: Axes, *shares: Arrays) -> list[jax.Array]:
-    """Every copy of a row must get all that is written to it. For a short table, sums are less to send."""
-    found, rest = {}, {}
-    for index, (shard, ids, rows) in enumerate(zip(*shares, strict=True)):
-        if how == "add" and copying and len(shard) <= len(ids) * jax.lax.axis_size(copying):
-            found[index] = shard + jax.lax.psum(
-                exchange.add(jnp.zeros_like(shard), ids, rows, owning), copying
-            )
-        elif how == "add" and not copying and len(shard) * jax.lax.axis_size(owning) <= len(ids):
-            found[index] = exchange.add(shard, ids, rows, owning)
-        else:
-            rest[index] = (
-                shard,
-                *(jax.lax.all_gather((ids, rows), copying, tiled=True) if copying else (ids, rows)),
-            )
-    if rest:
-        results = _exchanged(how, exchange.Owners(owning), *zip(*rest.values(), strict=True))
-        found |= zip(rest, results, strict=True)
-    return [found[index] for index in sorted(found)]
+def _lower(ctx: Any, *operands: Any, access: Access) -> Any:
+    """JAX compiles for one device if a program uses no argument on the mesh, whatever its types say."""
+    is_alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+    fn = _each_without_exchange if is_alone else _with_exchange
+    return mlir.lower_fun(fn, multiple_results=True)(ctx, *operands, access=access)
 
 
 def _abstract(*operands: Any, access: Access) -> list[Any]:
@@ -195,10 +124,7 @@ def _transpose(cotangents: Any, *operands: Any, access: Access) -> list[Any]:
 
 
 def _batch(operands: Any, axes: Any, *, access: Access) -> tuple[Any, Any]:
-    def each_table(*operands: jax.Array) -> list[jax.Array]:
-        return [*map(functools.partial(without_exchange, access.how), *access.grouped(operands))]
-
-    results = jax.vmap(each_table, tuple(axes))(*operands)
+    results = jax.vmap(functools.partial(_each_without_exchange, access=access), tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
@@ -215,7 +141,7 @@ def _without_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
 
 rows_p.def_impl(lambda *operands, access: access(*access.grouped(operands)))
 rows_p.def_abstract_eval(_abstract)
-mlir.register_lowering(rows_p, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(rows_p, _lower)
 ad.primitive_jvps[rows_p] = _jvp
 ad.primitive_transposes[rows_p] = _transpose
 batching.primitive_batchers[rows_p] = _batch
