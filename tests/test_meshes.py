@@ -16,6 +16,8 @@ from benchmarks.hlo import collective_bytes
 from kfac_jax_port._rows import fusing_exchanges, take_rows, write_rows
 from tests.support import make_step, normal
 
+TABLE, IDS = normal(0, 400, 4), np.arange(16, dtype="int32") ** 2
+
 
 def line(kind=AxisType.Auto, name="x"):
     return jax.make_mesh((4,), (name,), (kind,), devices=jax.devices("cpu"))
@@ -139,6 +141,28 @@ def test_fused_tables_of_any_lengths_are_read_and_written_as_by_numpy(kind):
         np.testing.assert_array_equal(written.T, table.T * (1 + np.bincount(own[inside], None, len(table))))
 
 
+def test_fusing_keeps_the_order_of_side_effects_and_of_lookups_that_need_each_other():
+    def loss(p, ids):
+        total = jax.new_ref(jnp.zeros((16, 4)))
+        first = p["a"][ids]
+        total[...] = first
+        total[...] = 2 * total[...] + p["b"][jnp.argmax(first, 1) + ids]
+        total[...] = total[...] * jnp.cos(ids)[:, None]
+        _, rows = jax.lax.scan(
+            lambda _, shift: (None, p["a"][ids + shift] * p["b"][ids]), None, jnp.arange(2)
+        )
+        return jnp.sin(total[...] + rows.sum(0)).sum()
+
+    @jax.jit
+    def gradients(p, ids):
+        value, grads = kj.sparse_value_and_grad(loss)(p, ids)
+        return value, {name: gradient.to_dense() for name, gradient in grads.items()}
+
+    arguments = {"a": normal(0, 400, 4), "b": normal(1, 400, 4)}, IDS
+    found = gradients(*jax.device_put(arguments, NamedSharding(line(), P("x"))))
+    chex.assert_trees_all_close(jax.device_get(found), jax.value_and_grad(loss)(*arguments), atol=1e-5)
+
+
 def plain_loss(table, ids):
     return kj.losses.l2_loss(table[ids]).mean()
 
@@ -191,9 +215,6 @@ def three_steps(table, ids):
     for _ in range(3):
         table, state, _ = step(table, state, ids)
     return np.asarray(table)
-
-
-TABLE, IDS = normal(0, 400, 4), np.arange(16, dtype="int32") ** 2
 
 
 def test_a_table_and_a_batch_on_two_meshes_of_the_same_devices():

@@ -95,9 +95,12 @@ class _Route:
         """Past the buffer's end for an entry of another round."""
         return jnp.where(self.rounds == round_, self.places, self.size)
 
-    def buffer(self, round_: Any, values: jax.Array, fill: Any, how: str = "set") -> jax.Array:
-        empty = jnp.full((self.size, *values.shape[1:]), fill, values.dtype)
-        return put(empty, self.slots(round_), values, how)
+    def buffer(self, round_: Any, values: Arrays, fill: Any, how: str = "set") -> jax.Array:
+        """Returns what is sent in that round. The `values` are one for each entry, in one or more arrays."""
+        buffer = jnp.full((self.size, *values[0].shape[1:]), fill, values[0].dtype)
+        for slots, own in zip(jax.lax.split(self.slots(round_), [*map(len, values)]), values, strict=True):
+            buffer = put(buffer, slots, own, how)
+        return buffer
 
     def by_table(self, buffer: jax.Array) -> Arrays:
         """Returns each table's segments of a buffer, device after device."""
@@ -183,13 +186,16 @@ def take(tables: Arrays, ids: Arrays, owners: Owners) -> list[jax.Array]:
 
     def one_round(round_: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
         def ask(route: _Route, wanted: jax.Array) -> tuple[Arrays, None]:
-            return route.by_table(_swapped(route.buffer(round_, wanted, 0), owners.axes)), None
+            return route.by_table(_swapped(route.buffer(round_, [wanted], 0), owners.axes)), None
 
         def receive(route: _Route, answers: Arrays, rows: Arrays) -> tuple[list[jax.Array], None]:
-            buffer, slots = _swapped(route.from_tables(answers), owners.axes), route.slots(round_)
-            is_answered = jnp.expand_dims(slots < route.size, range(1, buffer.ndim))
-            merged = jnp.where(is_answered, _get_in_range(buffer, slots), _joined(rows))
-            return list(jax.lax.split(merged, route.counts)), None
+            buffer = _swapped(route.from_tables(answers), owners.axes)
+
+            def answered(slots: jax.Array, so_far: jax.Array) -> jax.Array:
+                is_answered = jnp.expand_dims(slots < route.size, range(1, buffer.ndim))
+                return jnp.where(is_answered, _get_in_range(buffer, slots), so_far)
+
+            return [*map(answered, jax.lax.split(route.slots(round_), route.counts), rows)], None
 
         asked, _ = owners.on_each(ask, route, wanted)
         answers = [owners.at_owner(_get_in_range, *pair) for pair in zip(tables, asked, strict=True)]
@@ -213,7 +219,7 @@ def write(tables: Arrays, ids: Arrays, rows: Arrays, owners: Owners, how: str) -
     def one_round(round_: jax.Array, tables: list[jax.Array]) -> list[jax.Array]:
         def send(route: _Route, places: jax.Array, rows: Arrays) -> tuple[list[Arrays], None]:
             fill = -jnp.inf if how == "max" else 0
-            buffers = route.buffer(round_, places, -1), route.buffer(round_, _joined(rows), fill, how)
+            buffers = route.buffer(round_, [places], -1), route.buffer(round_, rows, fill, how)
             return [route.by_table(_swapped(buffer, owners.axes)) for buffer in buffers], None
 
         received, _ = owners.on_each(send, route, places, rows)
@@ -251,7 +257,7 @@ def elect(keys: Sequence[jax.Array], offers: jax.Array, asks: jax.Array, axes: A
         found = carry[1]
         route = _Route.of([jnp.where(found[:, 1] == _EMPTY, owners, -1)], keys, devices, [len(owners)])
         slots, message = route.slots(0), jnp.stack([*keys, favoured, jnp.maximum(offers, -1)], 1)
-        received = _swapped(route.buffer(0, message, -(2**31), "max"), axes)
+        received = _swapped(route.buffer(0, [message], -(2**31), "max"), axes)
         answers = _swapped(_winners(*jnp.unstack(received, axis=1), room=route.rooms[0]), axes)
         found = jnp.where((slots < route.size)[:, None], get(answers, slots), found)
         return jax.lax.psum((found[:, 1] == _EMPTY).sum(), axes) > 0, found
