@@ -77,7 +77,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         if not tables:
             return inner.update(updates, state, params, **extra_args)
         tables = _merged(tables, placement.Spread.of(tables, params))
-        extra_args["entry_counts"] = {name: entry_count(table) for name, table in tables.items()}
+        padded = {name: entry_count(x) for name, x in tables.items() if entry_count(x) < len(x.rows)}
+        if padded and any(map(is_opaque, jax.tree.leaves(state, is_opaque))):  # only our own stages read it
+            extra_args["entry_counts"] = padded
         while True:  # each K-FAC in a partition asks once
             try:
                 return on_rows(tables, updates, state, params, extra_args)
