@@ -15,12 +15,13 @@ import kfac_jax_port as kj
 from benchmarks.hlo import collective_bytes
 from kfac_jax_port._rows import fusing_exchanges, take_rows, write_rows
 from tests.support import make_step, normal
+from tests.test_exchange import square_mesh
 
 TABLE, IDS = normal(0, 400, 4), np.arange(16, dtype="int32") ** 2
 
 
-def line(kind=AxisType.Auto, name="x"):
-    return jax.make_mesh((4,), (name,), (kind,), devices=jax.devices("cpu"))
+def line(kind=AxisType.Auto):
+    return jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
 
 
 def looked_up(table, ids, spec=("x",)):
@@ -133,7 +134,7 @@ def test_fused_tables_of_any_lengths_are_read_and_written_as_by_numpy(kind):
         rows = [*map(take_rows, tables, ids)]
         return rows, [write_rows(*each, add=True) for each in zip(tables, ids, rows, strict=True)]
 
-    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu"))):
+    with jax.set_mesh(square_mesh(kind)):
         found = jax.device_get(doubled(jax.device_put(tables, [x[1] for x in layouts]), ids))
     for table, own, rows, written in zip(tables, ids, *found, strict=True):
         inside = (own >= 0) & (own < len(table))
@@ -169,7 +170,7 @@ def plain_loss(table, ids):
 
 @pytest.mark.parametrize("spec", [P(("b", "a")), P("b"), P("a", "b"), P()], ids=str)
 def test_a_table_stays_where_it_lies_though_an_automatic_mesh_hides_that(spec):
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    mesh = square_mesh()
     table = jax.device_put(np.ones((400_000, 4), "float32"), NamedSharding(mesh, spec))
     ids, tx = jax.device_put(np.arange(64), NamedSharding(mesh, P("a"))), kj.lazy(optax.sgd(0.1, 0.9))
     compiled = (
@@ -218,7 +219,7 @@ def three_steps(table, ids):
 
 
 def test_a_table_and_a_batch_on_two_meshes_of_the_same_devices():
-    square = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    square = square_mesh()
     placed = jax.device_put((TABLE, IDS), (NamedSharding(line(), P("x")), NamedSharding(square, P("a"))))
     np.testing.assert_allclose(three_steps(*placed), three_steps(TABLE, IDS), atol=1e-6)
 

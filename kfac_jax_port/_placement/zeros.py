@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from kfac_jax_port._placement.shards import blank
 from kfac_jax_port._trees import PyTree
 
 _LARGE = 2**24  # entries, which take about as long to copy as to compile for
@@ -75,4 +76,4 @@ def on_device(leaf: Any) -> jax.Array:
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return on_device(np.broadcast_to(np.zeros((), dtype), shape))
+    return on_device(blank(shape, dtype))

@@ -43,7 +43,7 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
     def take(table: jax.Array, ids: jax.Array) -> jax.Array:
         if not (ids.size and table.size and (spread := placement.Spread.of(table, ids))):
-            return exchange.without_exchange("take", table, ids)
+            return exchange.get(table, ids)
         (rows,) = Access("take", spread, spec)([table], [ids.ravel()])
         return rows.reshape(*ids.shape, *table.shape[1:])
 

@@ -8,7 +8,7 @@ The tables of one exchange share the sort of their ids, the buffer and the round
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -156,13 +156,16 @@ def without_exchange(how: str, table: jax.Array, ids: jax.Array, *rows: jax.Arra
     return put(table, replicate(ids), replicate(rows[0]), how)
 
 
-def exchanged(how: str, owners: Owners, by_table: Mapping[int, Arrays]) -> dict[int, jax.Array]:
-    """Runs `take` or `write` on each entry's table, ids and any rows, and returns the results by key."""
-    if not by_table:
-        return {}
-    tables, ids, *rows = zip(*by_table.values(), strict=True)
-    results = write(tables, ids, rows[0], owners, how) if rows else take(tables, ids, owners)
-    return dict(zip(by_table, results, strict=True))
+def completed(how: str, owners: Owners, by_table: Sequence[Any]) -> list[jax.Array]:
+    """Returns each table's result. An entry is that already, or a tuple of the table, its ids and any rows.
+
+    The tuples share one `take`, or one `write`.
+    """
+    waiting, results = [entry for entry in by_table if isinstance(entry, tuple)], iter(list[jax.Array]())
+    if waiting:
+        tables, ids, *rows = zip(*waiting, strict=True)
+        results = iter(write(tables, ids, rows[0], owners, how) if rows else take(tables, ids, owners))
+    return [next(results) if isinstance(entry, tuple) else entry for entry in by_table]
 
 
 def _routed(tables: Arrays, ids: Arrays, owners: Owners) -> tuple[tuple[_Route, jax.Array], jax.Array]:

@@ -23,18 +23,12 @@ from kfac_jax_port._rows import exchange
 
 def access_rows(how: str, spread: Spread, *operands: exchange.Arrays) -> list[jax.Array]:
     """Reads or writes rows, given the tables, each one's ids and, unless `how` is "take", its rows."""
-    found, others = {}, {}
-    for index, own in enumerate(zip(*operands, strict=True)):
-        if (result := _directly(how, spread, *own)) is None:
-            others[index] = own
-        else:
-            found[index] = result
-    found |= exchange.exchanged(how, HiddenOwners(spread.axes, spread), others)
-    return [found[index] for index in sorted(found)]
+    by_table = [_result_or_operands(how, spread, *own) for own in zip(*operands, strict=True)]
+    return exchange.completed(how, HiddenOwners(spread.axes, spread), by_table)
 
 
-def _directly(how: str, spread: Spread, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> Any:
-    """Returns the result for a table that an exchange would cost more, or else None."""
+def _result_or_operands(how: str, spread: Spread, table: jax.Array, ids: jax.Array, *rows: jax.Array) -> Any:
+    """Returns the result for a table that an exchange would cost more, or else its operands."""
 
     def total(ids: jax.Array, rows: jax.Array) -> tuple[None, jax.Array]:
         return None, spread.total(exchange.put(jnp.zeros_like(rows, shape=table.shape), ids, rows, "add"))
@@ -49,7 +43,7 @@ def _directly(how: str, spread: Spread, table: jax.Array, ids: jax.Array, *rows:
         return spread.place(exchange.get(replicate(table), ids))
     if len(ids) <= 2 * spread.devices:  # the least that a round sends
         return exchange.without_exchange(how, table, replicate(ids), *rows)
-    return None
+    return table, ids, *rows
 
 
 def most_shards(length: int, spread: Spread) -> int:

@@ -14,7 +14,7 @@ from kfac_jax_port._checks import check_table_length, with_default_promotion
 from kfac_jax_port._extra_args import with_extra_args
 from kfac_jax_port._rows.access import take_rows, write_rows
 from kfac_jax_port._rows.fusion import map_fused
-from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, is_opaque, with_leaves
+from kfac_jax_port._rows.ownership import MovesIdleRows, Ownership, holds_opaque, is_opaque, with_leaves
 from kfac_jax_port._rows.packing import pack_sparse
 from kfac_jax_port._rows.row_sparse import (
     RowSparse,
@@ -78,7 +78,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
             return inner.update(updates, state, params, **extra_args)
         tables = _merged(tables, placement.Spread.of(tables, params))
         padded = {name: entry_count(x) for name, x in tables.items() if entry_count(x) < len(x.rows)}
-        if padded and any(map(is_opaque, jax.tree.leaves(state, is_opaque))):  # only our own stages read it
+        if padded and holds_opaque(state):  # only our own stages read it
             extra_args["entry_counts"] = padded
         while True:  # each K-FAC in a partition asks once
             try:

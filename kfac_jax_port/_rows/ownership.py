@@ -38,6 +38,11 @@ def is_opaque(node: Any) -> bool:
     return hasattr(type(node), "indexes_rows_itself")
 
 
+def holds_opaque(state: optax.OptState) -> bool:
+    """Returns whether any part of a state indexes whole tables itself, as this library's stages do."""
+    return any(map(is_opaque, jax.tree.leaves(state, is_opaque)))
+
+
 def with_leaves(state: optax.OptState, leaves: dict[Any, Any]) -> optax.OptState:
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(path, leaf), state, is_leaf=is_opaque)
 

@@ -103,9 +103,8 @@ def _write_jvp(access: Access, primals: Any, result: jax.Array, *changes: jax.Ar
     """The tangent of one table after "set" or "max". The entries that reach a maximum share it."""
     (table, ids, rows), add = primals, access.doing("add")
     if access.how == "set":
-        return jax.jvp(lambda table, rows: without_exchange("set", table, ids, rows), (table, rows), changes)[
-            1
-        ]
+        _, tangent = jax.jvp(lambda old, new: without_exchange("set", old, ids, new), (table, rows), changes)
+        return tangent
     kept = (table == result).astype(table.dtype)
     wins = (rows == access.doing("take")([result], [ids])[0]).astype(table.dtype)
     return add([kept * changes[0]], [ids], [wins * changes[1]])[0] / add([kept], [ids], [wins])[0]

@@ -23,7 +23,7 @@ from kfac_jax_port._rows.dependence import (
     Value,
     follow,
 )
-from kfac_jax_port._rows.ownership import is_opaque, with_leaves
+from kfac_jax_port._rows.ownership import holds_opaque, is_opaque, with_leaves
 from kfac_jax_port._trees import PyTree, crosses_jit, named, replace
 
 REMEDY = (
@@ -56,7 +56,7 @@ def check_row_wise(call: Call, lengths: dict[str, int], init: Any) -> None:
         try:
             return _read(call, slots | counts, starts)
         except (TypeError, ValueError) as error:
-            if _indexes_rows(call.state):
+            if holds_opaque(call.state):
                 raise
             _read(call, lengths, starts)  # if this fails too, the rows are not to blame
             raise _refusal(lengths, "it holds or expects arrays that fit whole tables only") from error
@@ -78,10 +78,6 @@ def _refusal(tables: Iterable[str], fault: str) -> ValueError:
         f"On the touched rows of {list(tables)[:5]} alone, `lazy` would change this transformation, which is "
         f"not row-wise: {fault}. {REMEDY}"
     )
-
-
-def _indexes_rows(state: Any) -> bool:
-    return any(map(is_opaque, jax.tree.leaves(state, is_opaque)))
 
 
 def _other(slots: int, length: int) -> int:
@@ -137,7 +133,7 @@ def _read(call: Call, counts: dict[str, int], starts: dict[Any, Value]) -> _Resu
             add(("state", path), leaf, call.owners[path], Known(None, start.known.fresh, 0), path, *copied)
         elif crosses_jit(leaf):
             inputs["state", path] = leaf, Value(sources=frozenset([SHARED, path]))
-    extra_args = call.extra_args | ({"row_check": ()} if _indexes_rows(call.state) else {})
+    extra_args = call.extra_args | ({"row_check": ()} if holds_opaque(call.state) else {})
     keys: list[tuple[str, Any]] = []
 
     def update(*arrays: jax.Array) -> list[Any]:

@@ -36,15 +36,14 @@ def access_rows(how: str, spread: Spread, spec: PartitionSpec, *operands: Arrays
 
 def _write(how: str, owning: Axes, copying: Axes, *shares: Arrays) -> list[jax.Array]:
     """Every copy of a row must get all that is written to it. For a short table, sums are less to send."""
-    found, others = {}, {}
-    for index, (shard, ids, rows) in enumerate(zip(*shares, strict=True)):
+
+    def result_or_operands(shard: jax.Array, ids: jax.Array, rows: jax.Array) -> Any:
         if how == "add" and copying and len(shard) <= len(ids) * jax.lax.axis_size(copying):
-            sums = exchange.add(jnp.zeros_like(shard), ids, rows, owning)
-            found[index] = shard + jax.lax.psum(sums, copying)
-        elif how == "add" and not copying and len(shard) * jax.lax.axis_size(owning) <= len(ids):
-            found[index] = exchange.add(shard, ids, rows, owning)
-        else:
-            entries = jax.lax.all_gather((ids, rows), copying, tiled=True) if copying else (ids, rows)
-            others[index] = shard, *entries
-    found |= exchange.exchanged(how, exchange.Owners(owning), others)
-    return [found[index] for index in sorted(found)]
+            return shard + jax.lax.psum(exchange.add(jnp.zeros_like(shard), ids, rows, owning), copying)
+        if copying:
+            return shard, *jax.lax.all_gather((ids, rows), copying, tiled=True)
+        if how == "add" and len(shard) * jax.lax.axis_size(owning) <= len(ids):
+            return exchange.add(shard, ids, rows, owning)
+        return shard, ids, rows
+
+    return exchange.completed(how, exchange.Owners(owning), [*map(result_or_operands, *shares)])

@@ -69,7 +69,8 @@ class Sweep(NamedTuple):
             return jnp.arange(length, dtype=jnp.int32), jnp.int32(length)
         if len(ids) == length:  # only a mesh's padding has made the batch as long as the table
             every, cursor = jnp.arange(length, dtype=jnp.int32), jnp.minimum(self.cursor + count, length)
-            is_swept = (turns(every, length) >= self.cursor) & (turns(every, length) < cursor)
+            places = turns(every, length)
+            is_swept = (places >= self.cursor) & (places < cursor)
             return jnp.where((ids < length) | is_swept, every, -1), cursor
         swept, cursor = next_in_turn(self.cursor, count, length, len(ids))
         places = turns(ids, length) - self.cursor

@@ -18,6 +18,7 @@ from kfac_jax_port._curvature.requests import Request
 from kfac_jax_port._factors.buckets import concatenate
 from kfac_jax_port._factors.declared import Factors, Sides
 from kfac_jax_port._placement import is_eager
+from kfac_jax_port._placement.shards import blank
 from kfac_jax_port._rules.context import Context, Gradients
 from kfac_jax_port._tracing import Layer, Taps, Value
 from kfac_jax_port._trees import Leaves
@@ -146,7 +147,7 @@ class Rule(abc.ABC):
 
     def zeros(self, shape: tuple[int, ...] = ()) -> Any:
         """Of `shape` for each group. They are NumPy's, and take no memory."""
-        return np.broadcast_to(np.zeros((), self.block.dtype), (self.groups, *shape))
+        return blank((self.groups, *shape), self.block.dtype)
 
     @property
     def block(self) -> Block:

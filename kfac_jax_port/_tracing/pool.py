@@ -143,8 +143,8 @@ def _batch(args: Any, axes: Any, *, pooling: Pooling) -> tuple[Any, int]:
         ids, table = shift(ids, table.shape[1]), jax.lax.collapse(table, 0, 2)
     entries = [ids, weights, *(shift(part, pooling.num_bags) for part in bags)]
     folded = dataclasses.replace(pooling, num_bags=size * pooling.num_bags)
-    result = pool_p.bind(table, *(jax.lax.collapse(part, 0, 2) for part in entries), pooling=folded)
-    return result.reshape(size, pooling.num_bags, table.shape[1]), 0
+    pooled = pool_p.bind(table, *(jax.lax.collapse(part, 0, 2) for part in entries), pooling=folded)
+    return pooled.reshape(size, pooling.num_bags, table.shape[1]), 0
 
 
 pool_p.def_impl(jax.jit(pool_forward, static_argnames="pooling"))
