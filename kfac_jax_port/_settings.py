@@ -71,3 +71,4 @@ HEAD_START = 5.0  # the rate of a lone bias with `n` entries is at least about t
 STALE_RISE = 10.0  # a gradient whose norm has risen this many times sets off a refresh
 STALE_FALL = 30.0  # so does one whose norm has fallen this many times
 STALE_TRACE = 100.0  # a factor's average starts again if a fresh trace is this many times smaller
+USUAL_DEPTH = 6.0  # a model that is `k` times this many kernels deep has `k` times as many early refreshes

@@ -63,6 +63,7 @@ WITHOUT = {
     "STALE_RISE": _NEVER,
     "STALE_FALL": _NEVER,
     "STALE_TRACE": _NEVER,
+    "USUAL_DEPTH": _NEVER,
 }
 _DEFAULT_TASKS = (
     "flights-cancelled",

@@ -10,6 +10,7 @@ them.
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from kfac_jax_port._rules.squared import Squared
 from kfac_jax_port._rules.table import Table
 from kfac_jax_port._rules.tied import Tied
 from kfac_jax_port._rules.vector import Vector
+from kfac_jax_port._tracing import Linear, Value
 from kfac_jax_port._trees import working_dtype
 
 # A block gets the first rule that suits it.
@@ -178,6 +180,18 @@ class Stacking:
             is_last=flags(lambda _, block: block.name in self.plan.last_kernels),
         )
 
+    @functools.cached_property
+    def depth(self) -> int:
+        """The most kernels that the data passes in turn: 4 for each layer of a transformer, and its decoder.
+
+        A kernel in a scan counts for every turn. The result is at most the number of kernels in the model, so
+        that a recurrent one is not as deep as its sequence is long.
+        """
+        layers = (layer for layers in self.plan.layers.values() for layer in layers)
+        outputs = (layer.output for layer in layers if isinstance(layer, Linear) and layer.inputs)
+        turns = {output: math.prod(output.body.loops) for output in outputs}
+        return min(_longest_path(self.plan.program.loss, turns), int(self.traits.has_input.sum()))
+
     def by_group(
         self, value: Callable[[Rule, Block], ArrayLike], dtype: DTypeLike | None = None
     ) -> jax.Array:
@@ -213,3 +227,17 @@ class Stacking:
         indices = {name: index for index, name in enumerate(sorted(rule.name for rule in self.rules))}
         owners = np.asarray(self.by_group(lambda _, block: indices[block.name], np.int32))
         return factors.sum_by_owner(flat, owners, len(indices)) if indices else flat
+
+
+def _longest_path(end: Value, lengths: Mapping[Value, int]) -> int:
+    """Returns the greatest sum of `lengths` along a path to `end`, going once through any scan."""
+    longest: dict[Value, int] = {}
+    pending = [(end, False)]
+    while pending:
+        value, has_sources = pending.pop()
+        if has_sources:
+            longest[value] = lengths.get(value, 0) + max((longest[x] for x in value.sources), default=0)
+        elif value not in longest:
+            longest[value] = 0  # a scan's carry leads back to this value, and that path ends here
+            pending += [(value, True), *((source, False) for source in value.sources)]
+    return longest[end]
