@@ -90,12 +90,14 @@ def _rows(length: int, with_torch: bool) -> list[list[str]]:
         timers[_PYTORCH, "forward"] = _pytorch_timer(table, ids, train=False)
         timers[_PYTORCH, "step"] = _pytorch_timer(table, ids, train=True)
         megabytes[_PYTORCH] = ["", ""]
-    seconds = by_turns(timers)
+    seconds = by_turns({key: timers[key] for key in timers if key[1] == "forward"})
+    seconds |= by_turns({key: timers[key] for key in timers if key[1] == "step"}, 7 if length < 100 else 2)
     return [
         [
             str(length),
             name,
             *(f"{1e3 * seconds[name, part]:.2f}" for part in ("forward", "step")),
+            f"{seconds[name, 'forward'] / seconds[_PYTORCH, 'forward']:.2f}" if with_torch else "",
             f"{seconds[name, 'step'] / seconds[_REFERENCE, 'step']:.2f}",
             *sizes,
         ]
@@ -112,5 +114,6 @@ def run(_: argparse.Namespace) -> None:
     for length in (1, 20, 200):
         reports.log(f"Timing bags of {length}")
         rows += _rows(length, with_torch)
-    header = ["length", "form", "forward ms", "step ms", "step / take-then-sum", "forward MB", "step MB"]
+    ratios = "forward / PyTorch", "step / take-then-sum"
+    header = ["length", "form", "forward ms", "step ms", *ratios, "forward MB", "step MB"]
     reports.print_results(reports.table(header, rows), "MB are compiled temporaries.")

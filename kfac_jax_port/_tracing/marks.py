@@ -10,6 +10,7 @@ are a matrix. *Ragged* bags have flat ids, and a second array that gives each id
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -34,7 +35,8 @@ mark_p = Primitive(MARK)
 pool_p = Primitive(POOL)
 
 _CHUNK = 1024  # entries of ragged bags that a CPU looks up at a time
-_UNROLL = 8  # positions of padded bags that XLA fuses into one pass
+_UNROLL = 10  # positions of padded bags that XLA fuses into one pass
+_LEAST_UNMASKED = 2**19  # bags that read fewer numbers do not repay compiling a second loop
 
 
 def mark(loss: jax.Array, prediction: jax.Array, scale: jax.Array, distribution: Distribution) -> jax.Array:
@@ -145,29 +147,39 @@ class Pooling:
 
     def _in_chunks(self, table: jax.Array, ids: jax.Array, weights: jax.Array, *bags: jax.Array) -> jax.Array:
         """Looks up and pools a chunk at a time: one position of every padded bag, or `_CHUNK` ragged ids."""
-
-        def add_chunk(pooled: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-            chunk_ids, chunk_weights, *chunk_bags = chunk
-            terms = self._terms(take_rows(table, chunk_ids).astype(weights.dtype), chunk_weights)
-            if chunk_bags:
-                targets = pooled.at[chunk_bags[0]]
-                return (targets.max if self.maximum else targets.add)(terms, mode="drop"), None
-            return jnp.maximum(pooled, terms) if self.maximum else pooled + terms, None
-
+        arrays, axis = [ids, weights, *bags], 0 if bags else 1
         if bags:
             size = min(_CHUNK, len(ids))
-            with_padding = zip((ids, weights, *bags), (len(table), 0, self.num_bags), strict=True)
-            chunks = tuple(
+            arrays = [
                 jnp.pad(array, (0, -len(ids) % size), constant_values=padding).reshape(-1, size)
-                for array, padding in with_padding
-            )
-        else:
-            chunks = (ids.T, weights.T)
+                for array, padding in zip(arrays, (len(table), 0, self.num_bags), strict=True)
+            ]
         empty = jnp.full((self.num_bags, table.shape[1]), -jnp.inf if self.maximum else 0, weights.dtype)
         if axes := placement.varying_axes(table):
             empty = jax.lax.pcast(empty, tuple(axes), to="varying")
-        pooled, _ = jax.lax.scan(add_chunk, empty, chunks, unroll=1 if bags else _UNROLL)
-        return self._zero_if_empty(pooled)
+
+        def add_chunk(masked: bool, index: jax.Array, pooled: jax.Array) -> jax.Array:
+            ids, weights, *bags = (
+                jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False, allow_negative_indices=False)
+                for array in arrays
+            )
+            rows = take_rows(table, ids) if masked else table.at[ids.view("uint32")].get(mode="clip")
+            terms = self._terms(rows.astype(weights.dtype), weights)
+            if bags:
+                targets = pooled.at[bags[0]]
+                return (targets.max if self.maximum else targets.add)(terms, mode="drop")
+            return jnp.maximum(pooled, terms) if self.maximum else pooled + terms
+
+        def loop(masked: bool, unroll: int = _UNROLL) -> jax.Array:
+            body, count = functools.partial(add_chunk, masked), arrays[0].shape[axis]
+            return self._zero_if_empty(jax.lax.fori_loop(0, count, body, empty, unroll=unroll))
+
+        if bags or self.maximum or ids.size * table.shape[1] < _LEAST_UNMASKED:
+            return loop(masked=True, unroll=1 if bags else _UNROLL)
+        # A mask on the padding adds half the time. Without one, padding reads the last row, and its weight of
+        # zero cancels that row if it is finite.
+        is_finite = jnp.isfinite(table[-1]).all()
+        return jax.lax.cond(is_finite, lambda: loop(masked=False), lambda: loop(masked=True, unroll=1))
 
 
 def pool(

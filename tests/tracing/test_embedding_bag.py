@@ -108,6 +108,17 @@ def test_an_empty_bag_gives_zeros_and_a_finite_gradient(combiner):
     np.testing.assert_array_equal(of_no_ids, np.zeros((4, 2)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_padding_reads_no_row_of_a_large_batch_either(dtype):
+    rng = np.random.default_rng(0)
+    table, ids = rng.integers(-9, 9, (50, 128)).astype(dtype), rng.integers(-9, 50, (200, 23))
+    table[7, 3], ids[0] = -np.inf, -1
+    for first_and_last in 1, np.inf, np.nan:
+        table[[0, -1], 5] = first_and_last
+        expected = np.where(ids[..., None] >= 0, np.float32(table)[ids], 0).sum(1)
+        np.testing.assert_array_equal(np.float32(jax.jit(kj.embedding_bag)(table, ids)), expected)
+
+
 def test_ids_out_of_range_are_padding():
     table, ids = np.arange(1.0, 5.0), np.array([[4, -1, 1], [-5, 99, 2**31 - 1]])
     assert jax.jit(functools.partial(kj.embedding_bag, combiner="mean"))(table, ids).tolist() == [2, 0]
