@@ -1,4 +1,4 @@
-"""Times WALS beside the library `implicit` on Gowalla: fitting, serving one user, and ten times the entries.
+"""Times WALS beside the library `implicit` on Gowalla: fitting, serving users, and ten times the entries.
 
 The data is a matrix of users × places, with a one for each visit. Without `implicit`, WALS is timed alone.
 """
@@ -25,7 +25,10 @@ _OBJECTIVE: dict[str, Any] = {
     "unobserved_weight": 1 / (_ALPHA - 1),
     "regularization": _REGULARIZATION / (_ALPHA - 1),
 }
-Request = Callable[[int, csr_matrix], Any]  # serves a user, given the id and that user's row of the matrix
+_BATCH, _FEW_PLACES = 100, 1000
+Request = Callable[
+    [Any, csr_matrix], Any
+]  # serves one id or a vector of them, given their rows of the matrix
 Result = TypeVar("Result")
 
 
@@ -143,32 +146,49 @@ def _requests(factors: wals.Factors, train: csr_matrix) -> dict[str, tuple[Reque
     }
 
 
-def _request_seconds(request: Request, user: int, history: csr_matrix) -> float:
+def _request_seconds(request: Request, user: Any, history: csr_matrix) -> float:
     start = time.perf_counter()
     np.asarray(request(user, history)[0])  # waits for the result
     return time.perf_counter() - start
 
 
+def _median_cells(requests: tuple[Request, Request], train: csr_matrix, users: np.ndarray) -> list[str]:
+    """Returns both libraries' median times and their ratio. They take turns, on each row of `users`."""
+    seconds: tuple[list[float], list[float]] = [], []
+    for turn in users:
+        histories = [(user, train[user]) for user in turn]
+        for request, times in zip(requests, seconds, strict=True):
+            times += [_request_seconds(request, user, history) for user, history in histories]
+    wals_us, implicit_us = 1e6 * np.median(seconds, axis=1)
+    return [f"{wals_us:,.0f}", f"{implicit_us:,.0f}", f"{wals_us / implicit_us:.1f}"]
+
+
 def _serving_table(factors: wals.Factors, train: csr_matrix, repeats: int) -> str:
-    """Returns a table of the median times of single requests. The libraries take turns, on 50 users each."""
+    """Returns a table of the median times of requests: for one user, for a batch, and among few places."""
     import threadpoolctl
 
-    users = np.random.default_rng(0).integers(train.shape[0], size=(4 * repeats, 50))
-    turns = [[(int(user), train[[user]]) for user in turn] for turn in users]
-    rows = []
-    with threadpoolctl.threadpool_limits(1, "blas"):
-        for name, (by_wals, by_implicit) in _requests(factors, train).items():
-            wals_seconds, implicit_seconds = [], []
-            for turn in turns:
-                wals_seconds += [_request_seconds(by_wals, user, history) for user, history in turn]
-                implicit_seconds += [_request_seconds(by_implicit, user, history) for user, history in turn]
-            wals_us, implicit_us = 1e6 * np.median([wals_seconds, implicit_seconds], axis=1)
-            rows.append([name, f"{wals_us:,.0f}", f"{implicit_us:,.0f}", f"{wals_us / implicit_us:.1f}"])
+    rng = np.random.default_rng(0)
+    users = rng.integers(train.shape[0], size=(4 * repeats, 50))
+    batches = rng.integers(train.shape[0], size=(repeats, 10, _BATCH))
+    few = train[:, :_FEW_PLACES]
+    with threadpoolctl.threadpool_limits(1, "blas"):  # else `implicit` warns
+        usual = _requests(factors, train)
+        among_few = _requests(factors._replace(cols=factors.cols[:_FEW_PLACES]), few)
+    cases = {name: (requests, train, users) for name, requests in usual.items()}
+    for name in "recommend", "similar places":
+        cases[f"{name}, {_BATCH} at once"] = usual[name], train, batches
+        cases[f"{name}, among {few.shape[1]:,} places"] = among_few[name], few, users
+    rows = [[name] for name in cases]
+    for threads in 1, None:  # `implicit` advises one for fitting, but serves faster with all
+        with threadpoolctl.threadpool_limits(threads, "blas"):
+            for row, case in zip(rows, cases.values(), strict=True):
+                row += _median_cells(*case)
     lengths = np.diff(train.indptr)[users]
+    header = ["`wals`, µs", "`implicit`, µs", "ratio"]
     return (
         f"{users.size} histories of {lengths.min()} to {lengths.max()} visits, "
-        f"{np.median(lengths):.0f} at the median\n\n"
-    ) + reports.table(["for one user", "`wals`, µs", "`implicit`, µs", "ratio"], rows)
+        f"{np.median(lengths):.0f} at the median; with one BLAS thread, and then with all\n\n"
+    ) + reports.table(["request", *header, *header], rows)
 
 
 def _tenfold(train: csr_matrix) -> list[scipy.sparse.csr_array]:

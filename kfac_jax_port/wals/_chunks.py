@@ -135,6 +135,7 @@ def for_each_chunk(
     joined_blocks: int = 1,
     chunk_height: int | None = None,
     scales: WeightScales = (None, None),
+    span: tuple[jax.Array, jax.Array] | None = None,
 ) -> T:
     """Returns `carry` after `carry = body(carry, chunk)` for each chunk in turn.
 
@@ -145,17 +146,14 @@ def for_each_chunk(
         cols: The factors of the matrix's columns.
         ids: The rows to loop over, or None for all. An id out of range is padding.
         joined_blocks: How many of the side's blocks make one of the chunk's.
-        chunk_height: The most rows in a chunk. By default it is a little more than rows of the mean length
-            would need.
+        chunk_height: The most rows in a chunk, by default `usual_chunk_height`.
         scales: Multipliers of the entries' weights, by row and by column, or None for 1.
+        span: The positions among the ids of the first chunk to visit and of the first to leave, or None.
     """
     num_ids = side.shape[0] if ids is None else len(ids)
     if num_ids == 0:
         return carry
-    if chunk_height is None:
-        mean_blocks = (len(side.block_rows) - side.chunk_blocks) / side.shape[0] + (joined_blocks - 1) / 2
-        chunk_height = int(1.1 * side.chunk_blocks / max(joined_blocks, mean_blocks)) + 1
-    chunk_height = min(chunk_height, num_ids)
+    chunk_height = min(chunk_height or usual_chunk_height(side, joined_blocks), num_ids)
     queue = jnp.arange(num_ids, dtype="int32") if ids is None else ids
     spread = Spread.of(cols, side, carry)
     source = _ChunkSource(
@@ -176,7 +174,14 @@ def for_each_chunk(
         chunk = source.chunk(position, cols, Spread())
         return position + chunk.length, body(carry, chunk)
 
-    return lax.while_loop(lambda state: state[0] < num_ids, step, (jnp.int32(0), carry))[1]
+    first, stop = span or (jnp.int32(0), num_ids)
+    return lax.while_loop(lambda state: state[0] < stop, step, (first, carry))[1]
+
+
+def usual_chunk_height(side: Side, joined_blocks: int) -> int:
+    """Returns a little more than the number of rows of the mean length that fill a chunk."""
+    mean_blocks = (len(side.block_rows) - side.chunk_blocks) / side.shape[0] + (joined_blocks - 1) / 2
+    return int(1.1 * side.chunk_blocks / max(joined_blocks, mean_blocks)) + 1
 
 
 @jax.tree_util.register_dataclass

@@ -6,12 +6,13 @@ rows of zeros, its *padding*, so that the devices divide its height. Beside the 
 """
 
 import functools
-from typing import Any, NamedTuple, Self
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
@@ -30,6 +31,7 @@ from ._format import (
 )
 from ._inputs import RENUMBER, check_memory, checked_rank, checked_shape
 
+T = TypeVar("T")
 _WITHOUT_OBJECTIVE = Version()
 
 
@@ -67,20 +69,6 @@ class Factors(_Fields):
         )
         options = objective._asdict() if objective else {}
         return {name: x if np.ptp(x) else float(np.max(x)) for name, x in options.items()}
-
-    @functools.cached_property
-    def _gramians(self) -> dict[str, np.ndarray]:
-        """The results of `host_gramian` so far, by the table's field name."""
-        return {}
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        """Returns a copy with these fields replaced. A table that stays keeps its cached Gramian."""
-        copy = super()._replace(**changes)
-        copy._gramians = {name: gramian for name, gramian in self._gramians.items() if name not in changes}
-        return copy
-
-    def __getstate__(self) -> None:
-        """Leaves the cached Gramians out of a pickle."""
 
 
 def init(
@@ -294,15 +282,24 @@ def numpy_can_read(table: jax.Array) -> bool:
     return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
-def host_gramian(factors: Factors, name: str, table: np.ndarray) -> np.ndarray:
-    """Returns the lower triangle of `tableᵀ table`, where `table` has the values of the field `name`.
+def placed_like(table: jax.Array, arrays: Any) -> Any:
+    """Returns a tree of NumPy arrays as JAX's, placed like any result computed from `table`."""
+    with jax.transfer_guard_host_to_device("allow"):  # the arrays stay in the host's memory
+        return _second(table, arrays)
 
-    That takes as long as projecting 100 rows, so the factors cache it, if the field is a JAX array. A NumPy
-    array may change in place.
-    """
-    gramian = factors._gramians.get(name)
-    if gramian is None:
-        gramian = scipy.linalg.get_blas_funcs("syrk", dtype=table.dtype)(1, table.T, lower=True)
-        if isinstance(getattr(factors, name), jax.Array):
-            factors._gramians[name] = gramian
-    return gramian
+
+_second = jax.jit(lambda _, arrays: arrays, keep_unused=True)  # it is quicker than `jax.device_put`
+
+
+def once_per_table(compute: Callable[[jax.Array], T]) -> Callable[[jax.Array], T]:
+    """Caches a function of an untraced JAX array, which cannot change, for as long as that array exists."""
+    results: dict[int, T] = {}
+
+    @functools.wraps(compute)
+    def cached(table: jax.Array) -> T:
+        if id(table) not in results:
+            results[id(table)] = compute(table)
+            weakref.finalize(table, results.pop, id(table), None)  # before another array can get this id
+        return results[id(table)]
+
+    return cached

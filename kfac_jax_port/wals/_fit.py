@@ -13,7 +13,11 @@ Factors remember the options of their objective in a `Record`, which each step r
 """
 
 import functools
+import itertools
+import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -24,7 +28,16 @@ from jax.typing import ArrayLike
 from .. import _placement as placement
 from .._checks import with_default_promotion
 from ._chunks import Blocks, Chunk, einsum, for_each_chunk
-from ._factors import Factors, check_tables_fit, checked_tables, init, is_finite, with_blank_record
+from ._factors import (
+    Factors,
+    check_tables_fit,
+    checked_tables,
+    init,
+    is_finite,
+    numpy_can_read,
+    placed_like,
+    with_blank_record,
+)
 from ._format import DEFAULTS, Objective, Record, Version, VersionLike, record_of, with_record, write_record
 from ._inputs import (
     MOST_STEPS,
@@ -38,8 +51,21 @@ from ._inputs import (
     minibatch_ids,
     shape_of_matrix,
 )
-from ._problem import Problem, Side, device_sides_of, problem
-from ._solvers import check_weights, coefficients_of, gramian_of, objective_of, solve_rows
+from ._problem import BLOCK_SIZE, Problem, Side, device_sides_of, problem
+from ._solvers import (
+    BAND_CHUNKS,
+    Equations,
+    check_weights,
+    chunk_starts,
+    coefficients_of,
+    equations_of,
+    gramian_of,
+    objective_of,
+    solve_band,
+    solve_rows,
+)
+
+_THREAD_ENTRIES = 2**16  # a thread saves no time on fewer entries than these
 
 
 class Loss(NamedTuple):
@@ -163,6 +189,10 @@ def _run_sweeps(factors: Factors, data: Problem, sweeps: int, cg_steps: CgSteps)
     def sharded_like(old: jax.Array, new: jax.Array) -> jax.Array:
         return jax.device_put(new, old.sharding) if len(old.devices()) > 1 else new
 
+    if sweeps and _num_threads(factors.rows, factors.cols, None, device_sides_of(data)[0]) > 1:
+        for _ in range(sweeps):
+            factors = _sweep(factors, data, cg_steps)
+        return factors
     swept = _jitted_sweeps(factors, data, sweeps, cg_steps)
     return swept._replace(
         rows=sharded_like(factors.rows, swept.rows), cols=sharded_like(factors.cols, swept.cols)
@@ -172,13 +202,14 @@ def _run_sweeps(factors: Factors, data: Problem, sweeps: int, cg_steps: CgSteps)
 @functools.partial(jax.jit, static_argnums=3)
 def _jitted_sweeps(factors: Factors, data: Problem, sweeps: int, cg_steps: CgSteps) -> Factors:
     """Runs the sweeps as one loop on the device, so that all of them work in the same two buffers."""
-
-    def sweep(_: int, factors: Factors) -> Factors:
-        return update_cols(update_rows(factors, data, cg_steps=cg_steps), data, cg_steps=cg_steps)
-
     by_row, _ = device_sides_of(data)
     record = _updated_record(record_of(factors.version), by_row)  # so that even 0 sweeps set the objective
-    return jax.lax.fori_loop(0, sweeps, sweep, factors._replace(version=Version(record)))
+    factors = factors._replace(version=Version(record))
+    return jax.lax.fori_loop(0, sweeps, lambda _, factors: _sweep(factors, data, cg_steps), factors)
+
+
+def _sweep(factors: Factors, data: Problem, cg_steps: CgSteps) -> Factors:
+    return update_cols(update_rows(factors, data, cg_steps=cg_steps), data, cg_steps=cg_steps)
 
 
 @with_default_promotion
@@ -221,8 +252,63 @@ def _half_sweep(
     record = record_of(version)
     check_weights(side, record)
     ids = minibatch_ids("ids", ids, side.shape[0])
-    rows, record = _jitted_half_sweep(rows, cols, record, side, ids, checked_cg_steps(cg_steps))
+    cg_steps = checked_cg_steps(cg_steps)
+    if ids is None and (num_threads := _num_threads(rows, cols, record, side)) > 1:
+        rows, record = _half_sweep_in_threads(rows, cols, record, side, cg_steps, num_threads)
+    else:
+        rows, record = _jitted_half_sweep(rows, cols, record, side, ids, cg_steps)
     return rows, with_record(version, record)
+
+
+def _num_threads(rows: jax.Array, cols: jax.Array, record: Record | None, side: Side) -> int:
+    """Returns how many threads should share a half sweep: 1 unless it is large, eager and on one CPU."""
+    most = side.values.size // max(_THREAD_ENTRIES, 4 * BLOCK_SIZE * side.chunk_blocks)
+    if most < 2 or not (numpy_can_read(rows) and numpy_can_read(cols)):
+        return 1
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((record, side)))
+    if is_traced or not placement.is_eager() or placement.Spread.of(record, side):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(most, cores or 1)
+
+
+def _half_sweep_in_threads(
+    rows: jax.Array, cols: jax.Array, record: Record | None, side: Side, cg_steps: CgSteps, num_threads: int
+) -> tuple[jax.Array, Record | None]:
+    """Does the work of `_jitted_half_sweep` for all rows, with the same chunks, on several cores.
+
+    A chunk is too small for XLA to divide. But programs that are called from different threads run at once.
+    Each call solves a *band*, which is a run of whole chunks.
+    """
+    equations, is_first, record = _jitted_preparation(cols, record, side, cg_steps)
+    starts = np.flatnonzero(np.asarray(is_first))
+    num_bands = num_threads * math.ceil(len(starts) / (num_threads * BAND_CHUNKS))  # as many for each thread
+    bounds = [*starts[:: math.ceil(len(starts) / num_bands)], side.shape[0]]
+    solved = np.zeros(rows.shape, rows.dtype)
+    x64, (device,) = jax.enable_x64.value, equations.gramian.devices()
+
+    @with_default_promotion
+    def solve(span: tuple[int, int]) -> None:
+        # A thread inherits none of its caller's settings.
+        with jax.enable_x64(x64), jax.default_device(device), jax.transfer_guard_host_to_device("allow"):
+            band = _jitted_band(rows, cols, side, equations, np.array(span, np.int32), cg_steps)
+        solved[slice(*span)] = np.asarray(band)[: span[1] - span[0]]
+
+    with ThreadPoolExecutor(num_threads) as threads:
+        list(threads.map(solve, itertools.pairwise(bounds)))
+    return placed_like(rows, solved), record
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _jitted_preparation(
+    cols: jax.Array, record: Record | None, side: Side, cg_steps: CgSteps
+) -> tuple[Equations, jax.Array, Record | None]:
+    """Returns what all bands need, whether each row starts a chunk, and the new record."""
+    equations = equations_of(cols, side, coefficients_of(side, record), cg_steps)
+    return equations, chunk_starts(cols, side, cg_steps), _updated_record(record, side)
+
+
+_jitted_band = jax.jit(solve_band, static_argnums=5)
 
 
 @functools.partial(jax.jit, static_argnums=5)

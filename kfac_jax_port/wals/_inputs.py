@@ -131,6 +131,8 @@ def minibatch_ids(name: str, ids: Ids | None, size: int) -> jax.Array | None:
 
 def one_or_more_ids(ids: Ids, size: int, hint: str = "") -> tuple[Array, bool]:
     """Returns `ids` as an int32 vector, and whether it was a scalar. `hint` is advice on a bad type."""
+    if isinstance(ids, int | np.integer) and not isinstance(ids, bool) and 0 <= ids < size:  # the quick way
+        return np.array([ids], np.int32), True
     ids = _as_array(ids)
     if ids.ndim > 1 or (ids.size and not jnp.issubdtype(ids.dtype, jnp.integer)):
         raise TypeError(
@@ -259,6 +261,37 @@ def to_entries(name: str, matrix: SparseMatrix) -> Entries:
             "Remove that unknown id, or make room for it with wals.grow."
         )
     return entries
+
+
+def entries_of_rows(name: str, matrix: SparseMatrix, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `select_rows` for some rows of a sparse matrix. Of a CSR matrix it reads those rows alone."""
+    if getattr(matrix, "format", None) == "csr":
+        owners, places = _runs(matrix.indptr.take(ids), matrix.indptr.take(ids + 1))
+        columns = matrix.indices.take(places)
+        is_valid = np.isfinite(matrix.data.take(places)) & (columns >= 0) & (columns < matrix.shape[1])
+        if np.count_nonzero(is_valid) == len(columns):  # else `to_entries` names the fault
+            return owners, columns
+    entries = to_entries(name, matrix)
+    return select_rows(entries.rows, entries.cols, ids)
+
+
+def select_rows(rows: np.ndarray, columns: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns an index into `ids` and a column for each entry of those rows. `rows` must ascend."""
+    owners, places = _runs(rows.searchsorted(ids), rows.searchsorted(ids, "right"))
+    return owners, columns.take(places)
+
+
+def _runs(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lays the ranges from `starts` to `stops` end to end. Returns each number's range, and the numbers."""
+    if len(starts) == 1:  # one request is worth the microseconds
+        numbers = np.arange(starts[0], stops[0])
+        return np.zeros(len(numbers), np.int32), numbers
+    lengths = np.maximum(stops - starts, 0)
+    remedy = "Ask for fewer rows at a time."
+    size = checked_integer("The rows' number of entries", lengths.sum(), 0, MOST_ENTRIES, remedy)
+    check_memory(f"Listing {size:,} entries", 48 * size, remedy)
+    owners = np.arange(len(starts)).repeat(lengths)
+    return owners, np.arange(size) + (stops - lengths.cumsum()).take(owners)
 
 
 def _sort_and_add_repeats(entries: Entries, cells: np.ndarray) -> Entries:

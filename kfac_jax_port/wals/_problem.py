@@ -167,7 +167,8 @@ def problem(
             benchmarks").
         chunk_size: entries worked on at once, which bounds memory: by default 4,096 on a CPU, else 262,144.
             The exact solver needs about `2 × chunk_size × rank` numbers. The devices of a mesh share each
-            chunk and wait for each other several times in it, so a larger one suits them.
+            chunk and wait for each other several times in it, so a larger one suits them. Outside `jit`, each
+            core of a CPU works on a chunk of its own.
     """
     chunk_blocks = _checked_chunk_blocks(chunk_size)
     entries = to_entries("matrix", matrix)
@@ -292,25 +293,6 @@ def _largest_singular_value(entries: Entries, values: np.ndarray, enough: float)
         vector = product / estimate
         rows, cols = cols, rows  # the next product is with the transpose
     return float(estimate)
-
-
-def unweighted_side(entries: Entries) -> Side:
-    """Returns the rows' side with zeros for values, for a caller that needs only which cells are stored."""
-    zeros = np.zeros(len(entries.values))
-    side = HostSide(
-        entries.rows,
-        entries.cols,
-        values=zeros,
-        weights=zeros,
-        shape=entries.shape,
-        stated=Objective(),
-        transposed=False,
-        has_negative_weights=False,
-        default_regularization=0.0,
-        chunk_blocks=default_chunk_blocks(),
-        dtype=np.float32,
-    )
-    return on_device(side)
 
 
 def on_device(side: Side | HostSide) -> Side:

@@ -16,11 +16,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from .. import _placement as placement
 from .._checks import with_default_promotion
-from ._factors import Factors, checked_tables, host_gramian, numpy_can_read
+from ._factors import Factors, checked_tables, numpy_can_read, once_per_table, placed_like
 from ._format import DEFAULTS, Objective, Record, read_record_on_host, record_of
 from ._problem import FEW_ROWS, HostSide, Problem, Side, check_total_weight, on_device, sides_of
 from ._solvers import check_weights, coefficients_of, solve_rows
@@ -31,9 +32,9 @@ def project_rows(factors: Factors, problem: Problem) -> jax.Array:
     """Returns the exact factors, `[new rows, rank]`, of rows that the model has not seen.
 
     A row with no entries gets zeros. On a CPU and outside `jit`, up to 64 rows with 65,536 entries are solved
-    with no compiled solver, and the Gramian of `factors.cols` is computed once. `factors` keeps that Gramian,
-    as does a copy from `_replace` with the same `cols`. This needs a float32 or float64 JAX array on one
-    device. A NumPy array may change, so pass restored factors through `jax.device_put` once.
+    with no compiled solver, and the Gramian of `factors.cols` is computed once for that array. This needs a
+    float32 or float64 JAX array on one device. A NumPy array may change, so pass restored factors through
+    `jax.device_put` once.
 
     Args:
         factors: the model, of which `cols` and the objective are read.
@@ -61,11 +62,10 @@ def _project(factors: Factors, table: jax.Array, side: Side | HostSide) -> jax.A
     record = record_of(factors.version)
     is_traced = record is not None and any(isinstance(x, jax.core.Tracer) for x in record.values())
     if isinstance(side, HostSide) and side.shape[0] <= FEW_ROWS and numpy_can_read(table) and not is_traced:
-        host_table = np.asarray(table)
-        gramian = host_gramian(factors, "rows" if side.transposed else "cols", host_table)
-        solutions = _project_on_host(host_table, gramian, record, side)
-        with jax.transfer_guard_host_to_device("allow"):  # the array stays in the host's memory
-            return _placed_like(table, solutions)
+        given = factors.rows if side.transposed else factors.cols  # `table` may be a new view of this array
+        gramian = _host_gramian(given if isinstance(given, jax.Array) else table)
+        solutions = _project_on_host(np.asarray(table), gramian, record, side)
+        return placed_like(table, solutions)
     side = on_device(side)
     check_weights(side, record, new_rows=True)
     return _project_on_device(table, record, side)
@@ -79,12 +79,6 @@ def _project_on_device(table: jax.Array, record: Record | None, side: Side) -> j
         return solve_rows(zeros, table, side, coefficients, ids=None, cg_steps=None, nudge=False)
 
     return placement.auto_sharded(project, table, record, side)
-
-
-@functools.partial(jax.jit, keep_unused=True)
-def _placed_like(table: jax.Array, array: np.ndarray) -> jax.Array:
-    """Returns `array`, placed like any result computed from `table`. It is quicker than `jax.device_put`."""
-    return jnp.asarray(array)
 
 
 class _Routines(NamedTuple):
@@ -102,6 +96,12 @@ class _Routines(NamedTuple):
 def _routines(dtype: np.dtype) -> _Routines:
     blas = get_blas_funcs(("syrk", "gemm", "gemv", "asum"), dtype=dtype)
     return _Routines._make([*blas, get_lapack_funcs("posv", dtype=dtype), float(np.finfo(dtype).eps)])
+
+
+@once_per_table
+def _host_gramian(table: jax.Array) -> np.ndarray:
+    """Returns the lower triangle of `tableᵀ table`, which takes as long as projecting 100 rows."""
+    return scipy.linalg.get_blas_funcs("syrk", dtype=table.dtype)(1, np.asarray(table).T, lower=True)
 
 
 def _project_on_host(

@@ -20,7 +20,7 @@ from jax import lax
 from .. import _placement as placement
 from .._factors.inversion import for_each_matrix, inverse_of
 from .._placement import Spread
-from ._chunks import Blocks, Chunk, WeightScales, einsum, for_each_chunk
+from ._chunks import Blocks, Chunk, WeightScales, einsum, for_each_chunk, usual_chunk_height
 from ._factors import has_factors_past
 from ._format import DEFAULTS, Objective, Record, read_record
 from ._inputs import CgSteps
@@ -30,6 +30,7 @@ from ._problem import BLOCK_SIZE, WEIGHT_TOLERANCE, Side, check_total_weight
 # far. At 2, weights with a Zipf tail end 8% above the exact solver; at 0.25, MovieLens takes a third step.
 _CG_TOLERANCE = 0.5
 _NUDGE_COST = 1e-3  # the most that moving a row off zero adds to its part of the objective, as a share of it
+BAND_CHUNKS = 32  # the most chunks in a *band*, the run of rows that a thread solves in one call
 
 
 # The equations.
@@ -144,6 +145,23 @@ def gramian_of(table: jax.Array, size: int) -> jax.Array:
 # The solvers. Below, `start` has the present factors of a chunk's rows.
 
 
+class Equations(NamedTuple):
+    """What the equations of all rows share."""
+
+    coefficients: Coefficients
+    gramian: jax.Array
+    preconditioner: "_Preconditioner | None"  # None for the exact solver
+
+
+def equations_of(cols: jax.Array, side: Side, coefficients: Coefficients, cg_steps: CgSteps) -> Equations:
+    """Returns the shared parts of the equations of the side's rows, given the columns' factors."""
+    gramian = gramian_of(cols, side.shape[1])
+    coefficients = jax.tree.map(lambda x: x.astype(gramian.dtype), coefficients)
+    with jax.default_matmul_precision("highest"):  # for the products inside decompositions
+        preconditioner = None if cg_steps is None else _preconditioner(coefficients, gramian)
+    return Equations(coefficients, gramian, preconditioner)
+
+
 def solve_rows(
     rows: jax.Array,
     cols: jax.Array,
@@ -157,20 +175,60 @@ def solve_rows(
 
     With `nudge`, a row that would stay at zero only because all of its columns are zero gets a small factor.
     """
-    gramian = gramian_of(cols, side.shape[1])
-    coefficients = jax.tree.map(lambda x: x.astype(gramian.dtype), coefficients)
-    preconditioner = None if cg_steps is None else _preconditioner(coefficients, gramian)
-    # The exact solver forms rank² numbers for each block. Wide blocks keep that to twice their vectors.
-    joined_blocks = max(1, len(gramian) // (2 * BLOCK_SIZE)) if cg_steps is None else 1
+    equations = equations_of(cols, side, coefficients, cg_steps)
 
-    def solve(
-        chunk: Chunk,
-        start: jax.Array,
-        coefficients: Coefficients,
-        gramian: jax.Array,
-        preconditioner: _Preconditioner,
-    ) -> tuple[jax.Array, None]:
-        if cg_steps is None:
+    def update(rows: jax.Array, chunk: Chunk) -> jax.Array:
+        solution = _solve_chunk(chunk, rows, equations, cg_steps, nudge)
+        return rows.at[jnp.where(chunk.is_used, chunk.ids, len(rows))].set(solution, mode="drop")
+
+    joined_blocks, scales = _joined_blocks(cols, cg_steps), equations.coefficients.scales
+    return for_each_chunk(update, rows, side, cols, ids, joined_blocks=joined_blocks, scales=scales)
+
+
+def chunk_starts(cols: jax.Array, side: Side, cg_steps: CgSteps) -> jax.Array:
+    """Returns for each row whether it is the first of a chunk, when `solve_rows` solves for all."""
+
+    def mark(is_first: jax.Array, chunk: Chunk) -> jax.Array:
+        return is_first.at[chunk.position].set(True)
+
+    none = jnp.zeros(side.shape[0], bool)
+    return for_each_chunk(mark, none, side, cols, None, joined_blocks=_joined_blocks(cols, cg_steps))
+
+
+def solve_band(
+    rows: jax.Array, cols: jax.Array, side: Side, equations: Equations, span: jax.Array, cg_steps: CgSteps
+) -> jax.Array:
+    """Returns the rows `span[0]` to `span[1]` of `solve_rows` with `nudge`, and then padding.
+
+    The span must consist of at most `BAND_CHUNKS` whole chunks.
+    """
+    joined_blocks, scales = _joined_blocks(cols, cg_steps), equations.coefficients.scales
+
+    def update(band: jax.Array, chunk: Chunk) -> jax.Array:
+        solution = _solve_chunk(chunk, rows, equations, cg_steps, nudge=True)
+        # The next chunk overwrites the rows that this one had no room for.
+        return lax.dynamic_update_slice_in_dim(band, solution, chunk.position - span[0], 0)
+
+    height = min(BAND_CHUNKS * usual_chunk_height(side, joined_blocks), 2 * side.shape[0])
+    band = jnp.zeros((height, rows.shape[1]), rows.dtype)
+    return for_each_chunk(
+        update, band, side, cols, None, joined_blocks=joined_blocks, scales=scales, span=(span[0], span[1])
+    )
+
+
+def _joined_blocks(cols: jax.Array, cg_steps: CgSteps) -> int:
+    # The exact solver forms rank² numbers for each block. Wide blocks keep that to twice their vectors.
+    return max(1, cols.shape[1] // (2 * BLOCK_SIZE)) if cg_steps is None else 1
+
+
+def _solve_chunk(
+    chunk: Chunk, rows: jax.Array, equations: Equations, cg_steps: CgSteps, nudge: bool
+) -> jax.Array:
+    """Returns the new factors of the chunk's rows, given the table `rows` of the present ones."""
+
+    def solve(chunk: Chunk, start: jax.Array, equations: Equations) -> tuple[jax.Array, None]:
+        coefficients, gramian, preconditioner = equations
+        if cg_steps is None or preconditioner is None:
             solution = _solve_by_cholesky(chunk, start, coefficients, gramian)
         else:
             solution = _solve_by_cg(chunk, start, coefficients, gramian, preconditioner, cg_steps)
@@ -178,15 +236,9 @@ def solve_rows(
             solution = _nudge_off_zero(chunk, solution, coefficients, gramian)
         return solution.astype(rows.dtype), None
 
-    def update(rows: jax.Array, chunk: Chunk) -> jax.Array:
-        start = chunk.read_rows(rows, chunk.has_entries).astype(gramian.dtype)  # an empty row's solution is 0
-        solution, _ = chunk.on_each_device(solve, start, coefficients, gramian, preconditioner)
-        return rows.at[jnp.where(chunk.is_used, chunk.ids, len(rows))].set(solution, mode="drop")
-
+    start = chunk.read_rows(rows, chunk.has_entries)  # an empty row's solution is 0
     with jax.default_matmul_precision("highest"):  # for the products inside decompositions
-        return for_each_chunk(
-            update, rows, side, cols, ids, joined_blocks=joined_blocks, scales=coefficients.scales
-        )
+        return chunk.on_each_device(solve, start.astype(equations.gramian.dtype), equations)[0]
 
 
 def _nudge_off_zero(

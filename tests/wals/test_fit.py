@@ -1,7 +1,9 @@
 """`fit`, its steps and the loss, against dense NumPy."""
 
 import functools
+import os
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import scipy.spatial.distance
 from hypothesis import given
 
 from kfac_jax_port import wals
+from kfac_jax_port.wals import _fit
 from tests.support.wals import (
     CHUNK,
     HEIGHT,
@@ -147,6 +150,26 @@ def test_fit_is_the_steps_in_turn_and_reports_each_sweep():
         np.testing.assert_array_equal(factors.rows, reported.rows)
     with pytest.raises(FloatingPointError, match="not finite"):
         wals.fit(case.matrix * 1e30, RANK, **options)
+
+
+@pytest.mark.parametrize(("cg_steps", "rank", "dtype"), [("auto", RANK, np.float32), (None, 32, np.float64)])
+@pytest.mark.usefixtures("on_cpu")
+def test_threads_give_the_factors_of_one_program(monkeypatch, cg_steps, rank, dtype):
+    case = Case(4, rank)
+    start = wals.Factors(case.rows.astype(dtype), np.pad(case.cols, ((0, 3), (0, 0))).astype(dtype))
+    with jax.enable_x64(dtype == np.float64):
+        options = case.options | {"sweeps": 2, "cg_steps": cg_steps, "start": start}
+        fit = functools.partial(wals.fit, case.matrix.astype(dtype), rank, **options)
+        expected = fit()
+        monkeypatch.setattr(_fit, "_THREAD_ENTRIES", 1)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
+        monkeypatch.setattr(_fit, "_jitted_band", band := mock.Mock(wraps=_fit._jitted_band))
+        actual = fit()
+        assert band.call_count >= 12
+        jax.eval_shape(lambda: wals.update_rows(actual, case.problem))  # a trace must start no thread
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(ours, theirs, atol=1000 * np.finfo(dtype).eps)
 
 
 def test_a_stored_zero_is_an_observed_zero():

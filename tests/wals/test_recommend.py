@@ -96,11 +96,64 @@ def test_one_id_gives_that_row_of_the_result(form):
         assert_same(wals.recommend(factors, seen, user, k=K, banned=4), [x[user] for x in expected])
 
 
+@pytest.mark.parametrize("spoiled", [None, np.inf, np.nan])
+def test_a_wide_table_with_ties_ranks_alike_for_one_id_for_many_and_under_jit(spoiled):
+    rng = np.random.default_rng(0)
+    rows, cols = (rng.integers(-2, 3, (n, 4)).astype(np.float32) for n in (8, 4501))
+    rows[:, 0], cols[-1, 0] = 1, 9  # the last column, which fills no group, is often the best
+    seen = rng.random((8, 4501)) < np.array([0, 0.01, 0.1, 0.5, 0.99, 0.9995, 1, 0.1])[:, None]
+    rows[7], cols[70, 0] = 0, spoiled or 0
+    with np.errstate(invalid="ignore"):
+        scores = np.where(seen | ~rows.any(1, keepdims=True), -np.inf, rows @ cols.T)
+    best, top = best_of(np.where(np.isnan(scores), np.inf, scores))
+    if spoiled is np.nan:  # it comes first, and names no column
+        best, top = np.where(top == np.inf, -1, best), np.where(top == np.inf, np.nan, top)
+    factors, matrix = jax.device_put(wals.Factors(rows, cols)), scipy.sparse.csr_array(seen)
+    ids = np.append(np.arange(500) % 4 * 2, range(8))  # two batches, with repeats
+    with jax.transfer_guard("disallow"):
+        many = wals.recommend(factors, matrix, ids, k=K)
+        singles = [wals.recommend(factors, matrix, user, k=K) for user in range(8)]
+    assert_same(many, (best[ids], top[ids]))
+    assert_same(map(np.stack, zip(*singles, strict=True)), (best, top))
+    assert_same(jitted_recommend(factors, wals.problem(matrix), k=K), (best, top))
+
+
+@pytest.mark.parametrize("ids", [2, [1, 2]])
+def test_a_fault_in_a_requested_row_is_refused(ids):
+    factors, _ = model(0)
+    seen = scipy.sparse.csr_array(([1.0, 1.0], ([0, 2], [3, 4])), (USERS, ITEMS))
+    with pytest.raises(ValueError, match=r"seen holds nan at \(2, 4\)"):
+        wals.recommend(factors, seen * np.where(np.arange(ITEMS) == 4, np.nan, 1), ids)
+    for seen.indices[1] in ITEMS, -1:
+        with pytest.raises(ValueError, match="index"):
+            wals.recommend(factors, seen, ids)
+
+
+def test_neighbours_never_use_the_norms_of_another_table():
+    def assert_exact(ranking, table):
+        cosines = 1 - scipy.spatial.distance.cdist(table[:1], table[1:], "cosine")[0]
+        np.testing.assert_allclose(ranking[1], best_of(cosines)[1], atol=1e-6)
+
+    rng = np.random.default_rng(0)
+    mutable = np.ones((ITEMS, 3), np.float32)
+    for _ in range(10):
+        mutable[:] = rng.normal(size=mutable.shape)
+        for make in np.asarray, jnp.array:  # each JAX array is freed, and the next one may get its address
+            assert_exact(wals.similar(make(mutable), 0, k=K), mutable)
+    table = jnp.array(mutable)
+    assert_exact(jax.jit(lambda row: wals.similar(table, row, k=K))(0), mutable)
+    assert_exact(wals.similar(table, 0, k=K), mutable)
+    shifted = jax.jit(lambda x: x + 1, donate_argnums=0)(table)
+    assert table.is_deleted()
+    assert_exact(wals.similar(shifted, 0, k=K), mutable + 1)
+
+
 def test_traced_ids_map_with_vmap_and_unknown_ones_get_no_result():
     factors, seen = model(2)
     problem, ids = wals.problem(scipy.sparse.csr_array(seen)), np.array([3, -1, -2, USERS, 5])
     for rank in (
         lambda ids: wals.recommend(factors, problem, ids, k=K),
+        lambda ids: wals.recommend(factors, scipy.sparse.csr_array(seen), ids, k=K),
         lambda ids: wals.similar(factors.rows, ids, k=K),
     ):
         expected = rank([3, -1, -1, -1, 5])
@@ -123,6 +176,7 @@ def test_neighbours_are_the_other_rows_of_highest_cosine_at_any_scale(seed):
     np.testing.assert_allclose(scores, best_of(cosines)[1], atol=1e-6)
     np.testing.assert_allclose(np.take_along_axis(cosines, actual, 1), scores, atol=1e-6)
     np.testing.assert_array_equal(actual == -1, scores == -np.inf)
+    np.testing.assert_allclose(wals.similar(table, ids[0], k=K)[1], scores[0], atol=1e-6)
 
 
 @given(seeds, item_lists, item_lists)
@@ -140,6 +194,7 @@ def test_neighbours_of_ids_and_of_vectors_obey_the_filters(seed, allowed, banned
         (wals.similar(table, query=queries[1].tolist(), **filters), 1),
         (jitted_similar(table, query=queries, allowed=left, k=K), np.s_[:4]),
         (wals.similar(table, ids, **filters), np.s_[4:]),
+        (wals.similar(table, ids[1], **filters), 5),
     ]:
         np.testing.assert_array_equal(actual[0], best[part])
         np.testing.assert_allclose(actual[1], scores[part], atol=1e-6)
