@@ -91,7 +91,7 @@ def offload(fun: Callable[..., PyTree], argnums: int | Sequence[int] = 0, **jit_
             raise ValueError(
                 "`offload` takes the place of `jax.jit`, and cannot run inside it. Put it outermost."
             )
-        args, arrays = _replace_arrays(host, args, positions)
+        args, arrays = _replace_arrays(args, positions)
         journals: list[Journal | RefJournal] = [Journal(array) for array in arrays]
         try:
             with lock:
@@ -103,7 +103,7 @@ def offload(fun: Callable[..., PyTree], argnums: int | Sequence[int] = 0, **jit_
             raise
 
     def lower(*args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
-        args, _ = _replace_arrays(host, args, positions)
+        args, _ = _replace_arrays(args, positions)
         return jitted.lower(*args, **kwargs)
 
     call.lower = lower  # type: ignore[attr-defined]
@@ -138,21 +138,31 @@ def _stays_on_host(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.ndim > 0
 
 
+@functools.lru_cache(64)
+def _paths(structure: jax.tree_util.PyTreeDef) -> list[tuple[str, ...]]:
+    """Returns the path of each leaf. Finding them on every call would take as long as a small step."""
+    return [path for path, _ in parts_and_leaves(structure.unflatten(range(structure.num_leaves)))]
+
+
 def _replace_arrays(
-    host: Host, args: tuple[PyTree, ...], positions: Sequence[int]
+    args: tuple[PyTree, ...], positions: Sequence[int]
 ) -> tuple[tuple[PyTree, ...], list[np.ndarray]]:
     """Returns `args` with a `Table` for each NumPy array in those at `positions`, and the arrays."""
     for position in positions:
         if not -len(args) <= position < len(args):
             raise ValueError(f"`argnums` has {position}, and the call {len(args)} positional arguments.")
-    leaves_by_argnum = {position % len(args): parts_and_leaves(args[position]) for position in positions}
-    on_host = [pair for leaves in leaves_by_argnum.values() for pair in leaves if _stays_on_host(pair[1])]
+    flat_by_argnum = {position % len(args): jax.tree.flatten(args[position]) for position in positions}
+    on_host = [
+        (path, leaf)
+        for leaves, structure in flat_by_argnum.values()
+        for path, leaf in zip(_paths(structure), leaves, strict=True)
+        if _stays_on_host(leaf)
+    ]
     paths = [path for path, _ in on_host]
     arrays = [array for _, array in on_host]
     partners = overlaps(arrays)
     tables = (
         Table(
-            host,
             index,
             paths[index],
             array.shape,
@@ -163,9 +173,8 @@ def _replace_arrays(
         for index, array in enumerate(arrays)
     )
     new_args = list(args)
-    for argnum, leaves in leaves_by_argnum.items():
-        new_leaves = [next(tables) if _stays_on_host(leaf) else leaf for _, leaf in leaves]
-        new_args[argnum] = jax.tree.unflatten(jax.tree.structure(args[argnum]), new_leaves)
+    for argnum, (leaves, structure) in flat_by_argnum.items():
+        new_args[argnum] = structure.unflatten(next(tables) if _stays_on_host(x) else x for x in leaves)
     return tuple(new_args), arrays
 
 
@@ -187,7 +196,7 @@ def _trace(fun: Callable[..., PyTree], host: Host, /, *args: PyTree, **kwargs: P
 
     with host.interrupts.released():  # tracing changes nothing, and may take long
         shapes = [jax.ShapeDtypeStruct(table.shape, table.dtype) for table in tables]
-        results = offloaded.run(fun_of_tables, tables, shapes, host.is_interrupted)
+        results = offloaded.run(fun_of_tables, tables, shapes, host)
     result_leaves = [
         _place_constant(leaf, path, tables) if isinstance(leaf, offloaded.Filled) else leaf
         for path, leaf in parts_and_leaves(results, _is_stand_in)

@@ -1,20 +1,49 @@
 """How a step that `offload` compiles reaches a NumPy array: by callbacks that read and write its rows.
 
 While the step is traced, a `Table` stands in for each such array, and `_tracing.offloaded` turns lookups and
-updates into calls of `Table.take` and `Table.write`. The compiled step serves any arrays of those shapes, so
-its callbacks look up the running call's arrays in a `Host`.
+updates into calls of `Table.take` and `Table.write`. Each of those binds a *transfer*. A callback costs far
+more than a small batch's rows, so `Host.with_callbacks` gives one to all transfers that can run together.
+The compiled step serves any arrays of its shapes, so its callbacks look up the running call's in the `Host`.
 """
 
+import collections
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
+from jax.extend import core
 
+from kfac_jax_port import _primitives as primitives
 from kfac_jax_port._offload.atomic import Interrupts, Journal
-from kfac_jax_port._rows import summed
 from kfac_jax_port._trees import name_of
+
+
+class _Transfer(NamedTuple):
+    """One read or write of a table's rows.
+
+    Attributes:
+        position: The table's `Table.position`.
+        on_host: Takes the table's journal and the operands, which are vectors, and returns the results.
+        operand_count: The number of those operands.
+        results: The shapes and dtypes of those results.
+    """
+
+    position: int
+    on_host: Callable[..., list[np.ndarray]]
+    operand_count: int
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+
+# Runs its `transfers` in order. It is never compiled, as `Host.with_callbacks` replaces it.
+_transfer_p = core.Primitive("transfer")
+_transfer_p.multiple_results = True
+_transfer_p.def_abstract_eval(
+    lambda *_, transfers: [jax.core.ShapedArray(x.shape, x.dtype) for one in transfers for x in one.results]
+)
 
 
 class Host:
@@ -34,6 +63,74 @@ class Host:
         flag = jax.ShapeDtypeStruct((), bool)
         return io_callback(lambda: np.bool_(self.interrupts.is_pending()), flag, ordered=True)
 
+    def with_callbacks(self, fn: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+        """Returns `fn()`, with few callbacks in place of its transfers. It enters no loop or branch."""
+
+        def apply(eqn: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+            if eqn.primitive is _transfer_p:
+                return self._call_back(eqn.params["transfers"], operands)
+            with eqn.ctx.manager:
+                return primitives.bind(eqn, operands)
+
+        return primitives.interpret(_with_joined_transfers(jax.make_jaxpr(fn)()), [], apply)
+
+    def _call_back(self, transfers: Sequence[_Transfer], operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Runs the transfers in one callback. Each argument of that costs time, so it has one per dtype."""
+        by_dtype = collections.defaultdict[str, list[jax.Array]](list)
+        places = []
+        for operand in operands:
+            start = sum(map(len, by_dtype[operand.dtype.name]))
+            places.append((operand.dtype.name, slice(start, start + len(operand))))
+            by_dtype[operand.dtype.name].append(operand)
+
+        def on_host(joined: dict[str, jax.Array]) -> list[np.ndarray]:
+            vectors = {dtype: np.asarray(vector) for dtype, vector in joined.items()}
+            parts = (vectors[dtype][span] for dtype, span in places)
+            results = []
+            for position, run, operand_count, _ in transfers:
+                results += run(self.journals[position], *(next(parts) for _ in range(operand_count)))
+            return results
+
+        # Without the barrier, a GPU's compiler would fuse a slice into the callback, and then abort.
+        joined = jax.lax.optimization_barrier({key: jnp.concatenate(x) for key, x in by_dtype.items()})
+        return io_callback(on_host, [x for one in transfers for x in one.results], joined, ordered=True)
+
+
+def _with_joined_transfers(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Reorders a jaxpr in rounds, each of which ends with one equation for all transfers that are ready.
+
+    The transfers of one table keep their order, and none passes an operation with a side effect, such as a
+    loop with callbacks in it.
+    """
+    plain, ready = (collections.defaultdict[int, list[core.JaxprEqn]](list) for _ in range(2))
+    round_by_table = collections.defaultdict[int, int](int)  # of each table's latest transfer
+    last_effect = 0
+
+    def place(eqn: core.JaxprEqn, operand_rounds: list[int]) -> list[int]:
+        """Puts an equation into the first round that it can join, and returns when its results are known."""
+        nonlocal last_effect
+        first = max(operand_rounds, default=0)
+        if eqn.primitive is _transfer_p:
+            position = eqn.params["transfers"][0].position
+            first = round_by_table[position] = max(first, last_effect, round_by_table[position])
+            ready[first].append(eqn)
+            return [first + 1] * len(eqn.outvars)
+        if eqn.effects:
+            first = last_effect = max(first, last_effect, max(ready, default=-1) + 1)
+        plain[first].append(eqn)
+        return [first] * len(eqn.outvars)
+
+    primitives.interpret(traced, [], place, lambda *_: 0)
+    eqns = []
+    for index in sorted({*plain, *ready}):
+        eqns += plain[index]
+        if group := ready[index]:
+            invars = [var for eqn in group for var in eqn.invars]
+            outvars = [var for eqn in group for var in eqn.outvars]
+            transfers = [eqn.params["transfers"][0] for eqn in group]
+            eqns.append(group[0].replace(invars=invars, outvars=outvars, params={"transfers": transfers}))
+    return core.ClosedJaxpr(traced.jaxpr.replace(eqns=eqns), traced.consts)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +138,7 @@ class Table:
     """A static argument of `jit` that stands for one NumPy array. An id equal to its length means no row.
 
     Attributes:
-        host: Holds the array's journal during a call.
-        position: The journal's index in `host.journals`.
+        position: The index of the array's journal in `Host.journals`.
         path: The array's path inside its argument.
         shape: The array's shape.
         dtype: The dtype that JAX gives the array's rows.
@@ -50,7 +146,6 @@ class Table:
         shares_with: The path of another array that a write to this one would change, or None.
     """
 
-    host: Host
     position: int
     path: tuple[str, ...]
     shape: tuple[int, ...]
@@ -68,30 +163,36 @@ class Table:
         shape = (len(ids), *self.shape[1:])
         words_shape = jax.eval_shape(_to_words, jax.ShapeDtypeStruct(shape, self.dtype))
 
-        def read_on_host(ids: jax.Array) -> np.ndarray:
-            rows = self.host.journals[self.position].read(np.asarray(ids))
-            return np.ascontiguousarray(rows, self.dtype).reshape(-1).view(words_shape.dtype)
+        def read_on_host(journal: Journal, ids: np.ndarray) -> list[np.ndarray]:
+            return [np.ascontiguousarray(journal.read(ids), self.dtype).reshape(-1).view(words_shape.dtype)]
 
         is_row = ids < self.shape[0]
-        words = io_callback(read_on_host, words_shape, jnp.where(is_row, ids, 0), ordered=True)
+        (words,) = self._transfer(read_on_host, [jnp.where(is_row, ids, 0)], [words_shape])
         rows = _from_words(words, self.dtype).reshape(shape)
         return jnp.where(jnp.expand_dims(is_row, range(1, len(shape))), rows, jnp.zeros((), self.dtype))
 
     def write(self, ids: jax.Array, rows: jax.Array, add: bool) -> None:
         """Sets the rows `ids` to `rows`, or with `add` adds to them. It skips an id that means no row."""
         self._check_writeable()
-        if add:  # NumPy adds repeated ids slowly
-            ids, rows = summed(self.shape[0], ids, rows)
         shape, dtype = rows.shape, rows.dtype
 
-        def write_on_host(ids: jax.Array, words: jax.Array) -> None:
-            is_row = np.asarray(ids) < self.shape[0]
-            rows = np.asarray(words).view(dtype).reshape(shape).compress(is_row, 0)
-            self.host.journals[self.position].write(np.asarray(ids)[is_row], rows, add)
+        def write_on_host(journal: Journal, ids: np.ndarray, words: np.ndarray) -> list[np.ndarray]:
+            entries = np.flatnonzero(ids < self.shape[0])
+            ids, rows = ids.take(entries), words.view(dtype).reshape(shape).take(entries, 0)
+            journal.write(*(_summed(ids, rows) if add else (ids, rows)), add)
+            return []
 
-        # Without the barrier, a GPU's compiler would fuse a slice into the callback, and then abort.
-        operands = jax.lax.optimization_barrier((ids, _to_words(rows)))
-        io_callback(write_on_host, None, *operands, ordered=True)
+        self._transfer(write_on_host, [ids, _to_words(rows)], [])
+
+    def _transfer(
+        self,
+        on_host: Callable[..., list[np.ndarray]],
+        operands: Sequence[jax.Array],
+        results: Sequence[jax.ShapeDtypeStruct],
+    ) -> list[jax.Array]:
+        """Binds a `_Transfer` of this table, and returns its results."""
+        transfer = _Transfer(self.position, on_host, len(operands), tuple(results))
+        return _transfer_p.bind(*operands, transfers=(transfer,))
 
     def _check_writeable(self) -> None:
         """Raises if the array is read-only, or if a write would change another array too."""
@@ -106,6 +207,21 @@ class Table:
                 "`offload` updates it in place, which would change both. Copy one with `np.array`. To tie "
                 "two tables, pass one and look it up twice."
             )
+
+
+def _summed(ids: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each id once, with the sum of its rows. Half precision is summed in float32."""
+    if np.diff(np.sort(ids)).all():  # as in an optimizer's update
+        return ids, rows
+    distinct, places = np.unique(ids, return_inverse=True)
+    is_half = jnp.issubdtype(rows.dtype, jnp.floating) and rows.dtype.itemsize < 4
+    sums = np.zeros((len(distinct), *rows.shape[1:]), np.float32 if is_half else rows.dtype)
+    # `add.at` is several times faster on vectors of one dtype.
+    width = sums[0].size
+    np.add.at(
+        sums.ravel(), (places[:, None] * width + np.arange(width)).ravel(), rows.ravel().astype(sums.dtype)
+    )
+    return distinct, sums
 
 
 def _to_words(rows: jax.Array) -> jax.Array:

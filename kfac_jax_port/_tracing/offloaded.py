@@ -12,8 +12,8 @@ if the tables were ordinary arrays, and then interprets the jaxpr with a `_Versi
 An equation that takes no table is bound as it is, unless its result is as long as a table. Then a call is
 inlined, and a constant array becomes a `Filled`.
 
-No array links a write to a later read. They keep their order because `take` and `write` are ordered host
-callbacks, which are issued here in the order of the jaxpr.
+No array links a write to a later read. They are issued here in the order of the jaxpr, and the `Host` keeps
+each table's in that order.
 
 This reads the jaxpr and not a `Program`, because it must enter while loops and custom derivatives.
 """
@@ -57,6 +57,16 @@ class Table(Protocol):
         """Replaces the rows that have these ids, or adds to them."""
 
 
+class Host(Protocol):
+    """The keeper of the tables, as a traced step sees it."""
+
+    def with_callbacks(self, fn: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+        """Returns `fn()`, which may use tables. A branch or a loop's body in it needs a call of its own."""
+
+    def is_interrupted(self) -> jax.Array:
+        """Returns a traced boolean that tells whether the user has interrupted the step, as by Ctrl-C."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Version:
     """A table's value at one point of the program. Writes are in place, so only the newest version exists."""
@@ -86,7 +96,7 @@ def run(
     fn: Callable[..., PyTree],
     tables: Sequence[Table],
     avals: Sequence[jax.ShapeDtypeStruct],
-    should_stop: Callable[[], jax.Array],
+    host: Host,
 ) -> PyTree:
     """Returns `fn(*tables)`, in which an updated table is the `Table` itself.
 
@@ -96,14 +106,13 @@ def run(
         fn: The training step, as a function of ordinary arrays.
         tables: The host's arrays, one for each argument of `fn`.
         avals: The shape and dtype of each table.
-        should_stop: Returns a traced boolean that tells whether the user has interrupted the step, as by
-            Ctrl-C. A loop that carries a table calls it after each iteration. Once it is true, the loop ends
-            and the results mean nothing.
+        host: Their keeper. A loop that carries a table asks it after each iteration whether the step was
+            interrupted. If so, the loop ends and the results mean nothing.
     """
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
     versions = [_Version(table) for table in tables]
-    interpreter = _Interpreter({version.table: version for version in versions}, should_stop)
+    interpreter = _Interpreter({version.table: version for version in versions}, host)
     results = with_default_promotion(interpreter.run_body)(core.ClosedJaxpr(jaxpr, closed.consts), versions)
     leaves = [result.table if isinstance(result, _Version) else result for result in results]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
@@ -143,12 +152,22 @@ class _Interpreter:
     """Applies the equations of one function, branch or loop iteration."""
 
     newest: dict[Table, _Version]  # the only version of each table that may be read or written
-    should_stop: Callable[[], jax.Array]
+    host: Host
 
     def run_body(self, jaxpr: core.ClosedJaxpr, args: Sequence[_Operand]) -> list[_Operand]:
         """Runs the jaxpr, and checks that it returns each table that it has written."""
         at_start = dict(self.newest)
-        results = self._inline(jaxpr, args)
+        traced: list[_Operand] = []
+
+        def arrays_of_results() -> list[jax.Array]:
+            traced.extend(self._inline(jaxpr, args))
+            return [x.value if isinstance(x, Filled) else x for x in traced if not isinstance(x, _Version)]
+
+        arrays = self.host.with_callbacks(arrays_of_results)
+        results = [
+            Filled(new, old.shape) if isinstance(old, Filled) else new
+            for old, new in zip(traced, _with_arrays(traced, arrays), strict=True)
+        ]
         returned = [self._checked(version) for version in _versions(results)]
         for table, version in self.newest.items():
             if version is not at_start[table] and version not in returned:
@@ -258,7 +277,7 @@ class _Interpreter:
         The code may not run at all, and every branch must start from the same versions. So its writes are
         recorded in a copy of `newest`, and the caller then calls `_renewed` on the tables that come out.
         """
-        return _Interpreter(dict(self.newest), self.should_stop).run_body(jaxpr, args)
+        return _Interpreter(dict(self.newest), self.host).run_body(jaxpr, args)
 
     def _cond(self, eqn: core.JaxprEqn, operands: list[_Operand]) -> list[_Operand]:
         by_branch = []
@@ -297,10 +316,10 @@ class _Interpreter:
     def _stoppable_loop(
         self, condition: Callable[[PyTree], jax.Array], body: Callable[[PyTree], PyTree], start: PyTree
     ) -> PyTree:
-        """Runs a `while_loop` that also ends after an iteration if `should_stop` says so."""
+        """Runs a `while_loop` that also ends after an iteration if the step was interrupted."""
         carry, _ = jax.lax.while_loop(
             lambda state: condition(state[0]) & ~state[1],
-            lambda state: (body(state[0]), self.should_stop()),
+            lambda state: (body(state[0]), self.host.is_interrupted()),
             (start, jnp.asarray(False)),
         )
         return carry

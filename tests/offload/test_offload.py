@@ -142,6 +142,30 @@ def test_each_way_to_read_rows(name):
     chex.assert_trees_all_close(kj.offload(READS[name])(table.copy(), ids), expected, atol=1e-6)
 
 
+def test_tables_share_their_callbacks_and_each_keeps_its_order():
+    def step(tables, ids):
+        (a, b, *others), again = tables, tables[0][ids][:, 0].astype("int32")
+        before = b[again]  # its ids come a callback later than those of the write that follows it
+        b = b.at[ids].set(-1.0)
+        b = jax.lax.fori_loop(0, 2, lambda _, b: b.at[ids].add(b[ids - 1]), b)
+        return [a.at[ids].add(before), b, *(x.at[ids].add(x[ids - 1]) for x in others)], b[ids]
+
+    ids, counts = np.int32([1, 3, 3]), []
+    for count in (3, 6):
+        tables = [np.arange(10, dtype="float32").reshape(5, 2) % 4 + i for i in range(count)]
+        expected = jax.device_get(jax.jit(step)(tables, ids))
+        chex.assert_trees_all_equal(kj.offload(step)(tables, ids), expected)
+        counts.append(kj.offload(step).lower(tables, ids).as_text().count("custom_call"))
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int32])
+def test_repeated_ids_add_up_without_rounding(dtype):
+    table, each = np.zeros((3, 2), dtype), 1 if dtype == jnp.bfloat16 else 2**20 + 1
+    kj.offload(lambda t, ids: t.at[ids].add(each))(table, np.int32([2, 7] * 512 + [0]))
+    assert table.tolist() == [[each] * 2, [0, 0], [512 * each] * 2]
+
+
 @pytest.mark.usefixtures("on_cpu")
 def test_the_compiled_step_holds_nothing_that_grows_with_the_table():
     (batch,), sizes = recommender_batches(1), []
