@@ -103,7 +103,8 @@ def added(stacking: Stacking, grads: Leaves, call: AddMicrobatch, options: Optio
     """Returns the totals with one more microbatch. The model runs only if a refresh may be due."""
     state, totals, is_usable = call
     evidence = evidence_of_batch(stacking, state.steps, options, microbatch=totals.seen)
-    _, norms = read_gradients(stacking, grads, evidence.looked_up)
+    # The norms need no place for the looked-up ids, and finding those would double the search for repeats.
+    _, norms = read_gradients(stacking, grads, dict.fromkeys(evidence.looked_up, _no_ids()))
     is_needed = may_be_due(stacking, state, norms, options) | (totals.measured > 0)
     wanted = on_any_replica(bool(stacking.measured) & is_usable & is_needed, stacking.plan.program)
 
@@ -127,6 +128,10 @@ def added(stacking: Stacking, grads: Leaves, call: AddMicrobatch, options: Optio
     return Totals(totals.seen + is_usable, totals.measured + wanted, statistics, lookups, gains)
 
 
+def _no_ids() -> BatchIds:
+    return BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32))
+
+
 def _sum_of(so_far: BatchStatistics, fresh: BatchStatistics) -> BatchStatistics:
     """Adds up two measurements. The features' deviations need more than a sum, as their means differ."""
     total = jax.tree.map(jnp.add, so_far._replace(centers={}), fresh._replace(centers={}))
@@ -143,8 +148,7 @@ def as_one_batch(
 ) -> tuple[Evidence, Totals]:
     """Returns the evidence of all microbatches as that of one large batch, and the emptied totals."""
     state, totals = accumulated
-    no_ids = BatchIds(jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.float32))
-    looked_up, lookups = {block.name: no_ids for block in stacking.plan.blocks if block.is_table}, {}
+    looked_up, lookups = {block.name: _no_ids() for block in stacking.plan.blocks if block.is_table}, {}
     for name, table in totals.lookups.items():
         if is_row_sparse(grads[name]):  # `accumulate` gives each id once
             ids = grads[name].ids
