@@ -5,6 +5,7 @@ On JAX, Keras's `fit` takes the arrays out of all variables, and passes them thr
 only be made from a batch, so `train_function` begins as `Model._first_step`, which makes them.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from keras.src.models import Functional as KerasFunctional
+from keras.src.utils.tracking import DotNotTrackScope
 
 from kfac_jax_port._optimizer.reports import Description, describe
 from kfac_jax_port._tracing import sparse_value_and_grad
@@ -79,7 +81,9 @@ class Model(keras.Model):
         # This belongs in `compile`, but `load_model` does not compile a model that overrides that method.
         if name == "optimizer":
             _adopt(value)
-        super().__setattr__(name, value)
+        # After each step `fit` sets `_jax_state`, in which Keras would search every array for variables.
+        with DotNotTrackScope() if name == "_jax_state" else contextlib.nullcontext():
+            super().__setattr__(name, value)
 
     def _kfac(self) -> Optimizer | None:
         """Returns the `Optimizer`, from inside any loss scaling, or None if the model has another."""
