@@ -67,7 +67,10 @@ def decompose(rules: tuple[Rule, ...], statistics: Leaves, means: Leaves) -> Spe
     """Returns the decompositions of all full factors. `means` has the mean input of each centred block."""
 
     def decompose_factor(factor: jax.Array, mean: jax.Array | None = None) -> Eigen | None:
-        return eigen(factor, mean) if factors.is_full(factor) else None
+        if not factors.is_full(factor):
+            return None
+        # With zeros for no mean, input and output factors of one shape share a compiled program.
+        return eigen(factor, jnp.zeros_like(factor, shape=factor.shape[:2]) if mean is None else mean)
 
     sides = {
         name: (decompose_factor(inputs, means.get(name)), decompose_factor(outputs))
@@ -106,9 +109,8 @@ def checksum(statistics: Leaves) -> jax.Array:
 
 
 @jax.jit
-def eigen(factor: jax.Array, mean: jax.Array | None = None) -> Eigen:
+def eigen(factor: jax.Array, mean: jax.Array) -> Eigen:
     """Decomposes `factor + meanᵀ mean` for a full factor. An eigenvalue that is mere rounding becomes 0."""
-    mean = jnp.zeros_like(factors.diagonal(factor)) if mean is None else mean
     values, vectors = _accurate_eigh(factor, mean)
     errors = _matmul(_rounding_errors(factors.diagonal(factor), mean)[:, None], vectors**2)[:, 0]
     return Eigen(jnp.where(values < errors, 0, values), vectors)
