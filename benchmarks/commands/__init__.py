@@ -21,7 +21,7 @@ SUMMARIES = {
     "scaling": "time a step at two batch sizes",
     "bags": "time `embedding_bag` beside a lookup and a sum, and beside PyTorch",
     "compile_time": "time the tracing and compiling of a step",
-    "curvature": "time the solves of `fisher`, and `diagnostics`",
+    "interfaces": "time Flax, Keras, `accumulate`, `offload` and `fisher`, each beside Adam or a gradient",
     "wals": "time WALS beside `implicit`",
     "sharding": "read one device's costs from a step that is compiled for many",
     "soak": "check that a long run stays finite, and neither leaks nor slows",

@@ -9,7 +9,7 @@ import sys
 
 from benchmarks import arguments
 
-_WITHOUT_DATA = ("flights", "vocabulary", "bags", "compile_time", "sharding", "scaling", "soak", "curvature")
+_WITHOUT_DATA = ("flights", "vocabulary", "bags", "compile_time", "sharding", "scaling", "soak", "interfaces")
 _WITH_DATA = ("step_time", "untuned", "suite", "wals")
 
 
