@@ -51,6 +51,11 @@ def sparse_step(model, optimizer, batch):
     optimizer.update(model, grads, batch=batch)
 
 
+@functools.cache
+def bound_step(model, optimizer):
+    return nnx.jit_partial(sparse_step, model, optimizer, donate_argnums=0, graph_updates=False)
+
+
 def arrays(*nodes):
     def plain(x):
         return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
@@ -90,9 +95,9 @@ def ranker_by_hand(wrt):
     [
         (nnx.jit(sparse_step, donate_argnums=(0, 1)), nnx.Param),
         (dense_step, nnx.LoRAParam),
-        (nnx.jit(sparse_step), nnx.LoRAParam),
+        (lambda model, optimizer, batch: bound_step(model, optimizer)(batch), nnx.LoRAParam),
     ],
-    ids=["row-sparse and donated", "LoRA, outside jit", "row-sparse, with the table frozen"],
+    ids=["row-sparse and donated", "LoRA, outside jit", "jit_partial, with the table frozen"],
 )
 def test_weights_random_streams_and_batch_statistics_end_as_in_the_functional_way(step, wrt):
     model = Ranker()
