@@ -1,49 +1,23 @@
 """How a step that `offload` compiles reaches a NumPy array: by callbacks that read and write its rows.
 
 While the step is traced, a `Table` stands in for each such array, and `_tracing.offloaded` turns lookups and
-updates into calls of `Table.take` and `Table.write`. Each of those binds a *transfer*. A callback costs far
-more than a small batch's rows, so `Host.with_callbacks` gives one to all transfers that can run together.
-The compiled step serves any arrays of its shapes, so its callbacks look up the running call's in the `Host`.
+updates into calls of `Table.take` and `Table.write`. Each of those binds a `Transfer`, and `Host.call_back`
+runs several in one callback. The compiled step serves any arrays of its shapes, so that callback looks up the
+running call's arrays in the `Host`.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jax.extend import core
 
-from kfac_jax_port import _primitives as primitives
 from kfac_jax_port._offload.atomic import Interrupts, Journal
+from kfac_jax_port._tracing.offloaded import Transfer
 from kfac_jax_port._trees import name_of
-
-
-class _Transfer(NamedTuple):
-    """One read or write of a table's rows.
-
-    Attributes:
-        position: The table's `Table.position`.
-        on_host: Takes the table's journal and the operands, which are vectors, and returns the results.
-        operand_count: The number of those operands.
-        results: The shapes and dtypes of those results.
-    """
-
-    position: int
-    on_host: Callable[..., list[np.ndarray]]
-    operand_count: int
-    results: tuple[jax.ShapeDtypeStruct, ...]
-
-
-# Runs its `transfers` in order. It is never compiled, as `Host.with_callbacks` replaces it.
-_transfer_p = core.Primitive("transfer")
-_transfer_p.multiple_results = True
-_transfer_p.def_abstract_eval(
-    lambda *_, transfers: [jax.core.ShapedArray(x.shape, x.dtype) for one in transfers for x in one.results]
-)
 
 
 class Host:
@@ -63,18 +37,7 @@ class Host:
         flag = jax.ShapeDtypeStruct((), bool)
         return io_callback(lambda: np.bool_(self.interrupts.is_pending()), flag, ordered=True)
 
-    def with_callbacks(self, fn: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-        """Returns `fn()`, with few callbacks in place of its transfers. It enters no loop or branch."""
-
-        def apply(eqn: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
-            if eqn.primitive is _transfer_p:
-                return self._call_back(eqn.params["transfers"], operands)
-            with eqn.ctx.manager:
-                return primitives.bind(eqn, operands)
-
-        return primitives.interpret(_with_joined_transfers(jax.make_jaxpr(fn)()), [], apply)
-
-    def _call_back(self, transfers: Sequence[_Transfer], operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def call_back(self, transfers: Sequence[Transfer], operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs the transfers in one callback. Each argument of that costs time, so it has one per dtype."""
         by_dtype = collections.defaultdict[str, list[jax.Array]](list)
         places = []
@@ -86,7 +49,7 @@ class Host:
         def on_host(joined: dict[str, jax.Array]) -> list[np.ndarray]:
             vectors = {dtype: np.asarray(vector) for dtype, vector in joined.items()}
             parts = (vectors[dtype][span] for dtype, span in places)
-            results = []
+            results: list[np.ndarray] = []
             for position, run, operand_count, _ in transfers:
                 results += run(self.journals[position], *(next(parts) for _ in range(operand_count)))
             return results
@@ -94,42 +57,6 @@ class Host:
         # Without the barrier, a GPU's compiler would fuse a slice into the callback, and then abort.
         joined = jax.lax.optimization_barrier({key: jnp.concatenate(x) for key, x in by_dtype.items()})
         return io_callback(on_host, [x for one in transfers for x in one.results], joined, ordered=True)
-
-
-def _with_joined_transfers(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Reorders a jaxpr in rounds, each of which ends with one equation for all transfers that are ready.
-
-    The transfers of one table keep their order, and none passes an operation with a side effect, such as a
-    loop with callbacks in it.
-    """
-    plain, ready = (collections.defaultdict[int, list[core.JaxprEqn]](list) for _ in range(2))
-    round_by_table = collections.defaultdict[int, int](int)  # of each table's latest transfer
-    last_effect = 0
-
-    def place(eqn: core.JaxprEqn, operand_rounds: list[int]) -> list[int]:
-        """Puts an equation into the first round that it can join, and returns when its results are known."""
-        nonlocal last_effect
-        first = max(operand_rounds, default=0)
-        if eqn.primitive is _transfer_p:
-            position = eqn.params["transfers"][0].position
-            first = round_by_table[position] = max(first, last_effect, round_by_table[position])
-            ready[first].append(eqn)
-            return [first + 1] * len(eqn.outvars)
-        if eqn.effects:
-            first = last_effect = max(first, last_effect, max(ready, default=-1) + 1)
-        plain[first].append(eqn)
-        return [first] * len(eqn.outvars)
-
-    primitives.interpret(traced, [], place, lambda *_: 0)
-    eqns = []
-    for index in sorted({*plain, *ready}):
-        eqns += plain[index]
-        if group := ready[index]:
-            invars = [var for eqn in group for var in eqn.invars]
-            outvars = [var for eqn in group for var in eqn.outvars]
-            transfers = [eqn.params["transfers"][0] for eqn in group]
-            eqns.append(group[0].replace(invars=invars, outvars=outvars, params={"transfers": transfers}))
-    return core.ClosedJaxpr(traced.jaxpr.replace(eqns=eqns), traced.consts)
 
 
 @jax.tree_util.register_static
@@ -167,7 +94,7 @@ class Table:
             return [np.ascontiguousarray(journal.read(ids), self.dtype).reshape(-1).view(words_shape.dtype)]
 
         is_row = ids < self.shape[0]
-        (words,) = self._transfer(read_on_host, [jnp.where(is_row, ids, 0)], [words_shape])
+        (words,) = Transfer(self.position, read_on_host, 1, (words_shape,)).bind(jnp.where(is_row, ids, 0))
         rows = _from_words(words, self.dtype).reshape(shape)
         return jnp.where(jnp.expand_dims(is_row, range(1, len(shape))), rows, jnp.zeros((), self.dtype))
 
@@ -182,17 +109,7 @@ class Table:
             journal.write(*(_summed(ids, rows) if add else (ids, rows)), add)
             return []
 
-        self._transfer(write_on_host, [ids, _to_words(rows)], [])
-
-    def _transfer(
-        self,
-        on_host: Callable[..., list[np.ndarray]],
-        operands: Sequence[jax.Array],
-        results: Sequence[jax.ShapeDtypeStruct],
-    ) -> list[jax.Array]:
-        """Binds a `_Transfer` of this table, and returns its results."""
-        transfer = _Transfer(self.position, on_host, len(operands), tuple(results))
-        return _transfer_p.bind(*operands, transfers=(transfer,))
+        Transfer(self.position, write_on_host, 2, ()).bind(ids, _to_words(rows))
 
     def _check_writeable(self) -> None:
         """Raises if the array is read-only, or if a write would change another array too."""
@@ -218,9 +135,8 @@ def _summed(ids: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sums = np.zeros((len(distinct), *rows.shape[1:]), np.float32 if is_half else rows.dtype)
     # `add.at` is several times faster on vectors of one dtype.
     width = sums[0].size
-    np.add.at(
-        sums.ravel(), (places[:, None] * width + np.arange(width)).ravel(), rows.ravel().astype(sums.dtype)
-    )
+    indices = places[:, None] * width + np.arange(width)
+    np.add.at(sums.ravel(), indices.ravel(), rows.ravel().astype(sums.dtype))
     return distinct, sums
 
 

@@ -12,16 +12,18 @@ if the tables were ordinary arrays, and then interprets the jaxpr with a `_Versi
 An equation that takes no table is bound as it is, unless its result is as long as a table. Then a call is
 inlined, and a constant array becomes a `Filled`.
 
-No array links a write to a later read. They are issued here in the order of the jaxpr, and the `Host` keeps
-each table's in that order.
+`take` and `write` each bind a `Transfer`. A callback costs more than a small batch's rows, so a second pass
+over each body gives one callback to all transfers that can run together. No array links a write to a later
+read: the transfers of a table keep the order of the jaxpr, and the callbacks are ordered.
 
 This reads the jaxpr and not a `Program`, because it must enter while loops and custom derivatives.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +43,7 @@ _ROW_BY_ROW = ("copy", "device_put", "name", "stop_gradient", "convert_element_t
 class Table(Protocol):
     """An array on the host. Its methods take a vector of int32 ids, in which the table's length means no row.
 
-    `widen` brings ids into that form. Both methods must take effect in the order in which they are traced.
+    `widen` brings ids into that form. Both methods reach the host by a `Transfer`.
     """
 
     @property
@@ -57,11 +59,39 @@ class Table(Protocol):
         """Replaces the rows that have these ids, or adds to them."""
 
 
+class Transfer(NamedTuple):
+    """One read or write of a table's rows.
+
+    Attributes:
+        position: The table's number, which is the host's to interpret.
+        on_host: What the host runs, to get the results from the operands, which are vectors.
+        operand_count: The number of those operands.
+        results: The shapes and dtypes of those results.
+    """
+
+    position: int
+    on_host: Callable[..., Sequence[Any]]
+    operand_count: int
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def bind(self, *operands: jax.Array) -> list[jax.Array]:
+        """Adds the transfer to the step that `run` is tracing, and returns its results."""
+        return _transfer_p.bind(*operands, transfers=(self,))
+
+
+# Runs its `transfers` in order. It is never compiled, as `_with_callbacks` replaces it.
+_transfer_p = core.Primitive("transfer")
+_transfer_p.multiple_results = True
+_transfer_p.def_abstract_eval(
+    lambda *_, transfers: [jax.core.ShapedArray(x.shape, x.dtype) for one in transfers for x in one.results]
+)
+
+
 class Host(Protocol):
     """The keeper of the tables, as a traced step sees it."""
 
-    def with_callbacks(self, fn: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-        """Returns `fn()`, which may use tables. A branch or a loop's body in it needs a call of its own."""
+    def call_back(self, transfers: Sequence[Transfer], operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Runs the transfers in order, in one ordered callback. Their operands and results lie end to end."""
 
     def is_interrupted(self) -> jax.Array:
         """Returns a traced boolean that tells whether the user has interrupted the step, as by Ctrl-C."""
@@ -163,9 +193,9 @@ class _Interpreter:
             traced.extend(self._inline(jaxpr, args))
             return [x.value if isinstance(x, Filled) else x for x in traced if not isinstance(x, _Version)]
 
-        arrays = self.host.with_callbacks(arrays_of_results)
+        arrays = _with_callbacks(arrays_of_results, self.host)
         results = [
-            Filled(new, old.shape) if isinstance(old, Filled) else new
+            Filled(cast(jax.Array, new), old.shape) if isinstance(old, Filled) else new
             for old, new in zip(traced, _with_arrays(traced, arrays), strict=True)
         ]
         returned = [self._checked(version) for version in _versions(results)]
@@ -368,6 +398,54 @@ class _Interpreter:
         ys = [jnp.zeros(x.shape, x.dtype) for x in _types(eqn.outvars[len(primitives.scan_carries(eqn)) :])]
         _, carry, ys = self._stoppable_loop(lambda state: state[0] < length, counted_body, (0, carry, ys))
         return carry, ys
+
+
+def _with_callbacks(fn: Callable[[], list[jax.Array]], host: Host) -> list[jax.Array]:
+    """Returns `fn()`, with few callbacks in place of its transfers. It enters no loop or branch."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+        if eqn.primitive is _transfer_p:
+            return host.call_back(eqn.params["transfers"], operands)
+        with eqn.ctx.manager:
+            return primitives.bind(eqn, operands)
+
+    return primitives.interpret(_with_joined_transfers(jax.make_jaxpr(fn)()), [], apply)
+
+
+def _with_joined_transfers(traced: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """Reorders a jaxpr in rounds, each of which ends with one equation for all transfers that are ready.
+
+    The transfers of one table keep their order, and none passes an operation with a side effect, such as a
+    loop with callbacks in it.
+    """
+    plain, ready = (collections.defaultdict[int, list[core.JaxprEqn]](list) for _ in range(2))
+    round_by_table = collections.defaultdict[int, int](int)  # of each table's latest transfer
+    last_effect = 0
+
+    def place(eqn: core.JaxprEqn, operand_rounds: list[int]) -> list[int]:
+        """Puts an equation into the first round that it can join, and returns when its results are known."""
+        nonlocal last_effect
+        first = max(operand_rounds, default=0)
+        if eqn.primitive is _transfer_p:
+            position = eqn.params["transfers"][0].position
+            first = round_by_table[position] = max(first, last_effect, round_by_table[position])
+            ready[first].append(eqn)
+            return [first + 1] * len(eqn.outvars)
+        if eqn.effects:
+            first = last_effect = max(first, last_effect, max(ready, default=-1) + 1)
+        plain[first].append(eqn)
+        return [first] * len(eqn.outvars)
+
+    primitives.interpret(traced, [], place, lambda *_: 0)
+    eqns = []
+    for index in sorted({*plain, *ready}):
+        eqns += plain[index]
+        if group := ready[index]:
+            invars = [var for eqn in group for var in eqn.invars]
+            outvars = [var for eqn in group for var in eqn.outvars]
+            transfers = [eqn.params["transfers"][0] for eqn in group]
+            eqns.append(group[0].replace(invars=invars, outvars=outvars, params={"transfers": transfers}))
+    return core.ClosedJaxpr(traced.jaxpr.replace(eqns=eqns), traced.consts)
 
 
 def _types(variables: Sequence[Any]) -> list[jax.core.ShapedArray]:
