@@ -67,7 +67,7 @@ class _Problem(NamedTuple):
         """Makes the model and its data."""
         model = models.clicks([(size.rows, _WIDTH)] * size.tables, size.batch_size)
         rng, shape = np.random.default_rng(0), (size.steps, size.batch_size)
-        ids = np.int32(rng.zipf(1.2, (size.tables, *shape)) % size.rows)
+        ids = (rng.zipf(1.2, (size.tables, *shape)) % size.rows).astype(np.int32)
         clicked = rng.random(shape) < 0.3
         batches = [{"ids": list(ids[:, step]), "clicked": clicked[step]} for step in range(size.steps)]
         params = jax.tree.map(
@@ -139,7 +139,8 @@ class _NnxClicks(nnx.Module):
 
     def __init__(self, params: Params) -> None:
         rngs = nnx.Rngs(0)
-        self.tables, self.layers = nnx.List(), nnx.List()
+        self.tables: nnx.List[nnx.Embed] = nnx.List()
+        self.layers: nnx.List[nnx.Linear] = nnx.List()
         for layer in params["params"].values():
             if (table := layer.get("embedding")) is not None:
                 self.tables.append(nnx.Embed(*table.shape, embedding_init=lambda *_, x=table: x, rngs=rngs))
@@ -168,6 +169,8 @@ def _nnx(problem: _Problem, kfac: bool, partial: bool = False) -> Timer:
         optimizer.update(net, grads)
         return loss
 
+    optimizer: nnx.Optimizer
+    bound: Callable[[PyTree], jax.Array]
     if kfac:
         optimizer = kj.nnx.Optimizer(net, _SCHEDULE, _NnxClicks.loss, problem.batches[0])
     else:
@@ -253,7 +256,7 @@ def _measure(size: _Size) -> Iterator[tuple[str, str, float, float]]:
     problem = _Problem.of(size)
     reports.log(f"Timing the plain step on {size}")
     plain, lazy = (problem.training(tx, sparse=True) for tx in (problem.kfac(), kj.lazy(_ADAM)))
-    timers = {
+    timers: dict[str, Timer] = {
         "optax, row-sparse": plain,
         "`lazy(adam)`": lazy,
         "`diagnostics`": _each_call(lambda: kj.diagnostics(plain.state), 16),
