@@ -139,9 +139,9 @@ def _stays_on_host(leaf: object) -> bool:
 
 
 @functools.lru_cache(64)
-def _paths(structure: jax.tree_util.PyTreeDef, length: int) -> list[tuple[str, ...]]:
-    """Returns the paths of a tree's `length` leaves. Finding them anew would take as long as a step."""
-    return [path for path, _ in parts_and_leaves(jax.tree.unflatten(structure, range(length)))]
+def _paths(structure: Any) -> list[tuple[str, ...]]:
+    """Returns the path of each leaf of a `PyTreeDef`. Finding them on every call would slow a small step."""
+    return [path for path, _ in parts_and_leaves(structure.unflatten(range(structure.num_leaves)))]
 
 
 def _replace_arrays(
@@ -155,7 +155,7 @@ def _replace_arrays(
     on_host = [
         (path, leaf)
         for leaves, structure in flat_by_argnum.values()
-        for path, leaf in zip(_paths(structure, len(leaves)), leaves, strict=True)
+        for path, leaf in zip(_paths(structure), leaves, strict=True)
         if _stays_on_host(leaf)
     ]
     paths = [path for path, _ in on_host]
