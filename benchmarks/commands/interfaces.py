@@ -1,7 +1,8 @@
 """Times each interface that a user calls, on one click model at two sizes, beside the same with Adam.
 
 A step is written as the manual writes it, and its time includes the share of K-FAC's refreshes. `fisher`
-stands beside a gradient, and `diagnostics` beside a step. Keras's row needs the `keras` extra.
+stands beside a gradient, and `diagnostics` beside a step. Keras's row needs the `keras` extra,
+and the large model about 10 GB of memory.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -25,7 +27,6 @@ from benchmarks.timing import Timer, Training, by_turns, timer
 
 _WIDTH = 16
 _MICROBATCHES = 4
-_ROUNDS = 3
 _SCHEDULE = kj.schedule(10_000)
 _ADAM = optax.adam(1e-3)
 
@@ -39,6 +40,7 @@ class _Size(NamedTuple):
         batch_size: The examples in a batch, each of which looks up one row in every table.
         steps: The steps that are timed at once. A multiple of 32 holds the usual share of refreshes.
         dense_steps: The same, for a step that passes over whole tables.
+        rounds: How often those steps are timed.
     """
 
     tables: int
@@ -46,12 +48,13 @@ class _Size(NamedTuple):
     batch_size: int
     steps: int
     dense_steps: int
+    rounds: int
 
     def __str__(self) -> str:
         return f"{self.tables} × {self.rows:,} rows, batch {self.batch_size:,}"
 
 
-_SIZES = {"small": _Size(3, 1000, 128, 128, 128), "large": _Size(8, 1_000_000, 4096, 32, 1)}
+_SIZES = {"small": _Size(3, 1000, 128, 128, 64, 5), "large": _Size(8, 1_000_000, 4096, 32, 1, 2)}
 
 
 class _Problem(NamedTuple):
@@ -175,7 +178,7 @@ def _nnx(problem: _Problem, kfac: bool, partial: bool = False) -> Timer:
         optimizer = kj.nnx.Optimizer(net, _SCHEDULE, _NnxClicks.loss, problem.batches[0])
     else:
         optimizer = nnx.Optimizer(net, _ADAM, wrt=nnx.Param)
-    step = kfac_step if kfac else adam_step
+    step: Callable[..., jax.Array] = kfac_step if kfac else adam_step
     if partial:
         bound = nnx.jit_partial(step, net, optimizer, donate_argnums=0, graph_updates=False)
     else:
@@ -251,28 +254,43 @@ def _curvature_timers(problem: _Problem) -> dict[str, Timer]:
     }
 
 
-def _measure(size: _Size) -> Iterator[tuple[str, str, float, float]]:
-    """Yields for each row its name, what stands beside it, and the seconds of both."""
-    problem = _Problem.of(size)
-    reports.log(f"Timing the plain step on {size}")
-    plain, lazy = (problem.training(tx, sparse=True) for tx in (problem.kfac(), kj.lazy(_ADAM)))
-    timers: dict[str, Timer] = {
+def _compiled(timers: dict[str, Timer]) -> dict[str, Timer]:
+    """Returns the timers, after a call of each."""
+    for each in timers.values():
+        each()
+    return timers
+
+
+def _plain_timers(problem: _Problem) -> dict[str, Timer]:
+    """Returns timers of the plain step with K-FAC and with lazy Adam, and then of `diagnostics`."""
+    plain = problem.training(problem.kfac(), sparse=True)
+    return {
         "optax, row-sparse": plain,
-        "`lazy(adam)`": lazy,
+        "`lazy(adam)`": problem.training(kj.lazy(_ADAM), sparse=True),
         "`diagnostics`": _each_call(lambda: kj.diagnostics(plain.state), 16),
         "with condition numbers": _each_call(lambda: kj.diagnostics(plain.state, every_step=False), 2),
     }
-    (name, step), (other, baseline), *rows = by_turns(timers, _ROUNDS).items()
+
+
+def _measure(size: _Size) -> Iterator[tuple[str, str, float, float]]:
+    """Yields for each row its name, what stands beside it, and the seconds of both."""
+    problem = _Problem.of(size)
+    steps = {name: x for name, x in _STEPS.items() if x[0] is not _keras or importlib.util.find_spec("keras")}
+    reports.log(f"Compiling for {size}")
+    with ThreadPoolExecutor(2) as pool:  # compiling takes most of the time, and leaves a core idle
+        with_kfac = pool.map(lambda name: _compiled({name: steps[name][0](problem, True)}), steps)
+        plain, curvature = pool.map(lambda make: _compiled(make(problem)), (_plain_timers, _curvature_timers))
+
+    reports.log("Timing")
+    (name, step), (other, baseline), *diagnostics = by_turns(plain, size.rounds).items()
     yield name, other, step, baseline
-    yield from ((name, "that step", seconds, step) for name, seconds in rows)
-    for name, (make, other) in _STEPS.items():
-        if make is not _keras or importlib.util.find_spec("keras"):
-            reports.log(f"Timing {name} on {size}")
-            pair = by_turns({kfac: make(problem, kfac) for kfac in (True, False)}, _ROUNDS)
-            yield name, other, pair[True], pair[False]
-    reports.log(f"Timing `fisher` on {size}")
-    (other, baseline), *rows = by_turns(_curvature_timers(problem), _ROUNDS).items()
+    for timers, (name, (make, other)) in zip(with_kfac, steps.items(), strict=True):
+        # Adam's runs are made one at a time, as each holds three copies of the tables.
+        pair = by_turns(timers | {other: make(problem, False)}, size.rounds)
+        yield name, other, pair[name], pair[other]
+    (other, baseline), *rows = by_turns(curvature, size.rounds).items()
     yield from ((name, other, seconds, baseline) for name, seconds in rows)
+    yield from ((name, "the row-sparse step", seconds, step) for name, seconds in diagnostics)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
