@@ -179,10 +179,11 @@ def _serving_table(factors: wals.Factors, train: csr_matrix, repeats: int) -> st
         cases[f"{name}, {_BATCH} at once"] = usual[name], train, batches
         cases[f"{name}, among {few.shape[1]:,} places"] = among_few[name], few, users
     rows = [[name] for name in cases]
-    for threads in 1, None:  # `implicit` advises one for fitting, but serves faster with all
+    for threads in 1, None:  # `implicit` advises one, but ranks faster with all
         with threadpoolctl.threadpool_limits(threads, "blas"):
             for row, case in zip(rows, cases.values(), strict=True):
-                row += _median_cells(*case)
+                # When `implicit` folds in, its OpenMP threads and those of BLAS get in each other's way.
+                row += _median_cells(*case) if threads or not row[0].startswith("fold in") else [""] * 3
     lengths = np.diff(train.indptr)[users]
     header = ["`wals`, µs", "`implicit`, µs", "ratio"]
     return (
