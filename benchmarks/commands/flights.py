@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 import kfac_jax_port as kj
 from benchmarks import arguments, reports
-from benchmarks.suite import plots, race, store, tasks
+from benchmarks.suite import forms, plots, race, store, tasks
 from benchmarks.suite.measure import SEEDS
 from benchmarks.suite.optimizers import LABELS
-from benchmarks.suite.runner import Point, Runner, forms
+from benchmarks.suite.runner import Point
 from benchmarks.suite.task import Task
 from benchmarks.suite.tuning import MAIN_TASK
 
@@ -48,7 +48,7 @@ def compare(task: Task, settings: dict[str, store.Tuned], bar: tqdm) -> tuple[st
     runs_by_name = {}
     for name in _OPTIMIZERS:
         bar.set_description(f"Compiling {LABELS[name]}")
-        runner = Runner(task, name, sparse=forms(task, name)[name])
+        runner = forms.runner(task, name)
         runner.compile()
         show = functools.partial(progress, name)
         runs_by_name[name] = race.RunsByLength(runner, settings[name], SEEDS[0], _EVERY, show)
@@ -70,7 +70,7 @@ def compare(task: Task, settings: dict[str, store.Tuned], bar: tqdm) -> tuple[st
         calibration = f"{task.calibration(shown.params):.3f}" if task.calibration else ""
         loss = runs.point(task.steps).loss
         rows.append(
-            [LABELS[name], f"{loss:.4f}", *cost_cells, f"{runs.runner.compile_seconds:.1f}", calibration]
+            [LABELS[name], f"{loss:.4f}", *cost_cells, f"{runs.trainer.compile_seconds:.1f}", calibration]
         )
         curves.append(plots.Curve(name, shown.curve))
     header = [

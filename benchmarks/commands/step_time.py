@@ -1,43 +1,56 @@
-"""Times K-FAC's step on the suite's tasks, with its share of the refreshes, beside Adam's and Muon's.
+"""Times K-FAC's step, with its share of the refreshes, beside that of Adam under `kj.lazy`, by batch size.
 
-A baseline that has both a dense and a lazy form counts by the faster one.
+On a task without large tables, Adam is plain optax's.
 """
 
 import argparse
-import functools
+import dataclasses
 
+import optax
+
+import kfac_jax_port as kj
 from benchmarks import arguments, reports
 from benchmarks.suite import tasks
-from benchmarks.suite.runner import Runner, runners
 from benchmarks.suite.task import Task
-from benchmarks.timing import by_turns
+from benchmarks.timing import Training, by_turns
 
-_OPTIMIZERS = ("adam", "muon", "kfac")
-_MOST_STEPS = 200
+_STEPS = 32  # that are timed together; they hold one of K-FAC's refreshes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_tasks(parser, tasks.TASKS, default=tasks.SUITE)
+    arguments.add_tasks(parser, tasks.TASKS, default=tasks.LARGE)
     arguments.add_data(parser)
     parser.add_argument(
-        "--rounds", type=arguments.at_least(1), default=5, help="of timing; the median counts"
+        "--batches",
+        nargs="+",
+        type=arguments.at_least(1),
+        default=[128, 1024, 8192],
+        help="examples in a batch",
+    )
+    parser.add_argument(
+        "--rounds", type=arguments.at_least(1), default=7, help="of timing; the median counts"
     )
 
 
-def _step_seconds(runner: Runner) -> float:
-    """Trains from scratch at a safe rate, and returns the mean seconds of a step."""
-    steps = min(runner.task.steps, _MOST_STEPS)
-    return runner(1.0 if runner.optimizer == "kfac" else 0.003, steps).seconds / steps
+def _with_batch(task: Task, examples: int) -> Task:
+    """Returns the task with about so many examples in a batch, and any groups in it no larger."""
+    if len(task.batch_shape) == 1:
+        return dataclasses.replace(task, batch_shape=(examples,))
+    group = min(task.batch_shape[1], examples)
+    return dataclasses.replace(task, batch_shape=(examples // group, group))
 
 
-def _row(task: Task, rounds: int) -> list[str]:
-    """Returns the task's name, each optimizer's milliseconds, and K-FAC's over Adam's."""
-    names = [name for name in _OPTIMIZERS if name in (*task.baselines, "kfac")]
-    timers = {runner: functools.partial(_step_seconds, runner) for runner in runners(task, names).values()}
+def _cell(task: Task, rounds: int) -> str:
+    """Returns K-FAC's milliseconds a step, and in brackets their ratio to Adam's."""
+    batches, is_lazy = task.batches(_STEPS, seed=0), "lazy adam" in task.baselines
+    kfac = kj.kfac(kj.schedule(10_000), task.loss, batches[0])
+    adam = kj.lazy(optax.adam(1e-3)) if is_lazy else optax.adam(1e-3)
+    timers = {
+        "kfac": Training(kfac, task.loss, task.initial_params(0), batches, sparse=task.has_tables),
+        "adam": Training(adam, task.loss, task.initial_params(0), batches, sparse=is_lazy),
+    }
     seconds = by_turns(timers, rounds)
-    fastest = {name: min(seconds[runner] for runner in timers if runner.optimizer == name) for name in names}
-    cells = [f"{1e3 * fastest[name]:.2f}" if name in fastest else "" for name in _OPTIMIZERS]
-    return [task.name, *cells, f"{fastest['kfac'] / fastest['adam']:.2f}"]
+    return f"{1e3 * seconds['kfac']:.2f} ({seconds['kfac'] / seconds['adam']:.2f})"
 
 
 def run(options: argparse.Namespace) -> None:
@@ -45,6 +58,7 @@ def run(options: argparse.Namespace) -> None:
     rows = []
     for name in options.tasks:
         reports.log(f"Timing {name}")
-        rows.append(_row(tasks.load(name, options.data), options.rounds))
-    header = ["ms a step, in the faster form", "Adam", "Muon", "K-FAC", "K-FAC / Adam"]
+        task = tasks.load(name, options.data)
+        rows.append([name, *(_cell(_with_batch(task, size), options.rounds) for size in options.batches)])
+    header = ["K-FAC's ms (over Adam's)", *(f"batch {size:,}" for size in options.batches)]
     reports.print_results(reports.table(header, rows))

@@ -1,7 +1,8 @@
 """Races untuned K-FAC to each tuned baseline's final loss, in steps and seconds; or tunes the baselines.
 
-The race takes the baselines' stored settings, and writes tables and plots. Tuning takes hours. After an
-interruption, either goes on where it stopped.
+The race takes the baselines' stored settings, and writes tables and plots. On the large table tasks it needs
+the `peers` extra, for Keras and PyTorch. Tuning takes hours. After an interruption, either goes on where it
+stopped.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import arguments
 from benchmarks.reports import log
-from benchmarks.suite import plots, report, store, tasks, tuning
+from benchmarks.suite import forms, plots, report, store, tasks, tuning
 from benchmarks.suite.measure import measure
 from benchmarks.suite.task import Task
 
@@ -37,6 +38,8 @@ def _tune(chosen: list[Task], optimizers: list[str], settings_path: Path, out: P
 
 def _race(chosen: list[Task], settings_path: Path, out: Path) -> None:
     """Measures each task with the stored settings, and writes the tables and plots to the folder `out`."""
+    for task in chosen:
+        forms.check_installed(task)
     settings = {task.name: store.settings(task, task.baselines, settings_path) for task in chosen}
     cache = out / "unfinished-replay"
     measurements = []

@@ -33,12 +33,8 @@ MOMENTUM = {  # the usual momentum of each optimizer that has one
     "soap": 0.95,
     "sgd": 0.9,
 }
+ADAGRAD_EPS = 1e-10  # inside the root
 _WARMUP = 5  # steps, where the length is unknown
-
-
-def label(form: str) -> str:
-    """Returns an optimizer's name as a report spells it: "lazy Adam" for "lazy adam"."""
-    return " ".join(LABELS.get(word, word) for word in form.split())
 
 
 class Setting(NamedTuple):
@@ -92,7 +88,7 @@ def _adam(setting: Setting) -> optax.GradientTransformation:
 
 def _adagrad(_: Setting) -> optax.GradientTransformation:
     # optax's accumulator of 0.1 and eps of 1e-7 dwarf a rare row's squared gradient, and leave plain SGD.
-    return optax.scale_by_rss(initial_accumulator_value=0.0, eps=1e-10)
+    return optax.scale_by_rss(initial_accumulator_value=0.0, eps=ADAGRAD_EPS)
 
 
 def _companion_adam(setting: Setting) -> optax.GradientTransformation:

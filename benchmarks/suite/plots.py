@@ -1,24 +1,26 @@
-"""Draws loss against steps and seconds, and K-FAC's speed-ups, for the commands `suite` and `flights`.
+"""Draws loss against steps and seconds, for the commands `suite` and `flights`.
 
 This is the only module of the suite that needs matplotlib.
 """
 
 import math
-import statistics
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from benchmarks.suite.forms import is_ours, label, optimizer_of
 from benchmarks.suite.measure import Measurement
-from benchmarks.suite.optimizers import LABELS, label
+from benchmarks.suite.optimizers import LABELS
 from benchmarks.suite.runner import Point
-from benchmarks.suite.summary import spread, summarize
+from benchmarks.suite.summary import MANY_ROWS
 
 _COLOURS = dict(
     zip(LABELS, ("#0072b2", "#009e73", "#cc79a7", "#7b3294", "#e6b800", "#777777", "#d55e00"), strict=True)
 )
+_STYLES = {"lazy": "o-.", "keras": "^:", "pytorch": "s--"}  # by a form's first word
 
 
 class Curve(NamedTuple):
@@ -50,12 +52,12 @@ def _draw(axes: Axes, title: str, curves: list[Curve], x: str) -> None:
     final_losses = []
     for form, points, are_ends in curves:
         xs, losses = [getattr(point, x) for point in points], [point.loss for point in points]
-        colour = _COLOURS[form.removeprefix("lazy ")]
+        colour = _COLOURS[optimizer_of(form)]
         if are_ends:
             axes.plot(xs, losses, "o:", color=colour, label=f"{label(form)}, runs' ends", ms=4)
         else:
-            style = "o--" if form.startswith("lazy") else "o-"
-            axes.plot(xs, losses, style, color=colour, label=label(form), markevery=[-1], ms=4)
+            style, width = _STYLES.get(form.split()[0], "o-"), 2.5 if form == "kfac" else 1.3
+            axes.plot(xs, losses, style, color=colour, label=label(form), markevery=[-1], ms=5, lw=width)
         final_losses += losses if are_ends else losses[-1:]
     axes.set(title=title, xlabel=x, ylabel="validation loss")
     axes.set_xlim(left=0)
@@ -74,32 +76,21 @@ def training(title: str, curves: list[Curve], path: Path) -> None:
     _save(figure, path)
 
 
-def _speedups(measurements: list[Measurement], path: Path) -> None:
-    """Draws bars of K-FAC's speed-up in seconds on each task, over Adam and over the best baseline."""
-    figure = Figure(figsize=(7, 1.2 + 0.38 * len(measurements)), dpi=110, layout="constrained")
-    axes = figure.add_subplot()
-    for shift, baseline, name in (
-        (-0.2, "adam", "against tuned Adam"),
-        (0.2, "best", "against the best baseline"),
-    ):
-        speedups = [summarize(m).speedups[baseline] for m in measurements]
-        rows = [row + shift for row in range(len(speedups))]
-        # A ratio with a miss in it is only a bound, so it has no bar.
-        means = [0 if speedup.misses else statistics.geometric_mean(speedup.seconds) for speedup in speedups]
-        errors = [0 if speedup.misses else spread(speedup.seconds) for speedup in speedups]
-        bars = axes.barh(rows, means, 0.4, xerr=errors, label=name, error_kw={"linewidth": 0.8})
-        axes.bar_label(bars, [f"{mean:.2f}" if mean else "missed" for mean in means], padding=2)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(measurements)), [m.task for m in measurements])
-    axes.set_xlabel("times fewer seconds for K-FAC to reach the baseline's final loss")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=2)
-    figure.savefig(path)
+def _against_peers(measurements: list[Measurement], path: Path) -> None:
+    """Draws K-FAC's one run and each outside peer's against seconds, on a logarithmic axis."""
+    figure, panels = _panels(len(measurements))
+    for axes, m in zip(panels, measurements, strict=True):
+        curves = [Curve(form, result.curve) for form, result in m.results.items() if not is_ours(form)]
+        _draw(axes, f"{m.task}: {m.rows:,} rows", curves, "seconds")
+        axes.set(xscale="log", xlabel="seconds of training, without compiling")
+        axes.autoscale(axis="x")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=FormatStrFormatter("%g"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    _save(figure, path)
 
 
 def write(measurements: list[Measurement], folder: Path) -> None:
-    """Writes suite-steps.png, suite-seconds.png and suite-speedups.png in `folder`."""
+    """Writes suite-steps.png and suite-seconds.png in `folder`, and for large tables suite-peers.png."""
     for x in ("steps", "seconds"):
         figure, panels = _panels(len(measurements))
         for axes, m in zip(panels, measurements, strict=True):
@@ -107,4 +98,5 @@ def write(measurements: list[Measurement], folder: Path) -> None:
             curves.append(Curve("kfac", m.ends, are_ends=True))
             _draw(axes, m.task, curves, x)
         _save(figure, folder / f"suite-{x}.png")
-    _speedups([m for m in measurements if m.costs], folder / "suite-speedups.png")
+    if large := [m for m in measurements if m.rows >= MANY_ROWS]:
+        _against_peers(large, folder / "suite-peers.png")

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from benchmarks.suite import search, tuning
 from benchmarks.suite.optimizers import Setting
-from benchmarks.suite.runner import Point, Run, Runner
+from benchmarks.suite.runner import Point, Run, Trainer
 from benchmarks.suite.store import Tuned
 
 # A run is repeated until its times add up to `_ENOUGH_SECONDS`, and then its median time counts.
@@ -63,7 +63,7 @@ class RunsByLength:
     """One optimizer's runs on one seed, each of which is made when its length is first asked for.
 
     Args:
-        runner: Makes the runs.
+        trainer: Makes the runs.
         tuned: The optimizer's stored record. If it has settings for several lengths, a run takes the nearest.
         seed: The seed of every run.
         every: The steps between the points of a run's curve, or None for the end alone.
@@ -75,13 +75,13 @@ class RunsByLength:
 
     def __init__(
         self,
-        runner: Runner,
+        trainer: Trainer,
         tuned: Tuned,
         seed: int,
         every: int | None,
         progress: Callable[[int, Point], None],
     ) -> None:
-        self.runner = runner
+        self.trainer = trainer
         self.runs: dict[int, Run] = {}
         self._tuned = tuned
         self._seed = seed
@@ -92,14 +92,14 @@ class RunsByLength:
     def setting(self, steps: int) -> Setting:
         """Returns the setting for a run of `steps`."""
         tuned = tuning.nearest(self._tuned.get("lengths", [self._tuned]), steps)
-        return Setting.of(self.runner.optimizer, tuned)
+        return Setting.of(self.trainer.optimizer, tuned)
 
     def _train(
         self, steps: int, every: int | None = None, progress: Callable[[Point], None] = lambda point: None
     ) -> Run:
         """Makes a run of `steps`, and records its time."""
         setting = self.setting(steps)._asdict()
-        run = self.runner(steps=steps, seed=self._seed, every=every, progress=progress, **setting)
+        run = self.trainer(steps=steps, seed=self._seed, every=every, progress=progress, **setting)
         self._seconds.setdefault(steps, []).append(run.seconds)
         return run
 
@@ -112,7 +112,7 @@ class RunsByLength:
 
     def cost(self, target: float) -> Cost | None:
         """Returns the cost of the loss `target`, or None. A task that stops early has only one run."""
-        task = self.runner.task
+        task = self.trainer.task
         if not task.checks_every:
             return cost_by_length(self.point, target, task.steps)
         self.point(task.steps)

@@ -1,19 +1,18 @@
 """Trains one task with one optimizer, at any setting and length, on a single compilation.
 
-Tuning, the races and several commands all train through a `Runner`. For an experiment:
+Tuning, the races and several commands all train through a `Runner`. Other libraries' optimizers, in
+`benchmarks.suite.peers`, share its base class `Trainer`. For an experiment:
 
     runner = Runner(tasks.load("gowalla", folder), "kfac", sparse=True, damping=0.3)
     runner(rate=1.0, steps=100).loss
-
-A form of an optimizer is its name, such as "adam", or "lazy adam" for the same under `kj.lazy`, which updates
-only the rows that a batch looks up.
 """
 
+import abc
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,94 +50,32 @@ class Run(Point):
     curve: list[Point] = dataclasses.field(repr=False)  # every point that was scored, later ones too
 
 
-class Runner:
-    """One optimizer's step on one task. Call it to make a run.
+class Training(NamedTuple):
+    """A run that is ready for its first step."""
 
-    Making a runner traces the step. It is compiled on first use, so that a command which resumes compiles
-    only what is left to run.
+    batches: list[Batch]  # all of the run's, in the form that `train` takes
+    train: Callable[[list[Batch]], None]  # takes a step on each batch, and waits for the result
+    params: Callable[[], Params]  # returns the parameters to score
+    batch_losses: Sequence[jax.Array] = ()  # for a stream, each batch's so far, from before its step
 
-    Args:
-        task: The task to train.
-        optimizer: A key of `optimizers.LABELS`.
-        sparse: Whether gradients are row-sparse. A baseline then runs under `kj.lazy`.
-        **options: Further arguments of `kj.kfac`. A baseline takes none.
+
+class Trainer(abc.ABC):
+    """One optimizer on one task, in any library. Call it to make a run.
 
     Attributes:
-        lowered: The traced step.
-        state_bytes: The size of the optimizer's state.
+        task: The task to train.
+        optimizer: A key of `optimizers.LABELS`.
+        compile_seconds: The time that tracing and compiling the step took. It is known after a run.
     """
 
-    def __init__(self, task: Task, optimizer: str, *, sparse: bool = False, **options: Any) -> None:
-        if optimizer not in optimizers.LABELS:
-            raise ValueError(
-                f"There is no optimizer {optimizer!r}. Choose from {', '.join(optimizers.LABELS)}."
-            )
-        if options and optimizer != "kfac":
-            raise ValueError(f"The options {options} are K-FAC's: leave them out for {optimizer!r}.")
+    def __init__(self, task: Task, optimizer: str) -> None:
         self.task = task
         self.optimizer = optimizer
-        self.sparse = sparse
-        self._options = options
-        (self._example,) = task.batches(1, seed=0)
-        self._scores_average = task.open_ended and not task.is_stream  # an average lags behind drifting data
-        self._init = jax.jit(lambda params, hyperparameters: self._build(hyperparameters).init(params))
-        self._averaged = jax.jit(kj.averaged)
+        self.compile_seconds = 0.0
 
-        params = task.initial_params(seed=0)
-        state = jax.eval_shape(self._init, params, _ANY_HYPERPARAMETERS)
-        self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        start = time.perf_counter()
-        step = jax.jit(self._step, donate_argnums=(0, 1))
-        self.lowered = step.lower(params, state, self._example, _ANY_HYPERPARAMETERS)
-        self._compile_seconds = time.perf_counter() - start
-        self._compiled: jax.stages.Compiled | None = None
-
-    def _build(self, hyperparameters: jax.Array) -> optax.GradientTransformationExtraArgs:
-        """Returns the optimizer for traced hyperparameters: a `Setting`'s fields, and then the length."""
-        task = self.task
-        setting = Setting(*hyperparameters[:-1])
-        steps = None if task.open_ended else hyperparameters[-1]
-        options: dict[str, Any]
-        if self.optimizer != "kfac":
-            baseline = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
-            tx = kj.lazy(baseline) if self.sparse else optax.with_extra_args_support(baseline)
-        elif task.is_stream:
-            options = {"table_scale": _STREAM_TABLE_SCALE} | self._options
-            tx = kj.kfac(_STREAM_RATE * setting.rate, task.loss, self._example, **options)
-        else:
-            options = ({"steps_per_epoch": task.steps_per_epoch} if task.repeats else {}) | self._options
-            tx = kj.kfac(kj.schedule(steps, setting.rate), task.loss, self._example, **options)
-        return optax.chain(tx, kj.track_average()) if self._scores_average else tx
-
-    def _step(
-        self, params: Params, state: PyTree, batch: Batch, hyperparameters: jax.Array
-    ) -> tuple[Params, PyTree, jax.Array | None]:
-        """Returns the new parameters and state, and for a stream the batch's loss before the step."""
-        if self.sparse:
-            loss, grads = kj.sparse_value_and_grad(self.task.loss)(params, batch)
-        else:
-            loss, grads = jax.value_and_grad(self.task.loss)(params, batch)
-        extra = {"batch": batch} if self.optimizer == "kfac" else {}
-        updates, state = self._build(hyperparameters).update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state, loss if self.task.is_stream else None
-
-    def compile(self) -> jax.stages.Compiled:
-        """Returns the compiled step. The first call compiles it."""
-        if self._compiled is None:
-            start = time.perf_counter()
-            self._compiled = self.lowered.compile()
-            self._compile_seconds += time.perf_counter() - start
-            # The first call of a program loads it, which is no part of a step.
-            params = self.task.initial_params(seed=0)
-            state = self._init(params, _ANY_HYPERPARAMETERS)
-            jax.block_until_ready(self._compiled(params, state, self._example, _ANY_HYPERPARAMETERS))
-        return self._compiled
-
-    @property
-    def compile_seconds(self) -> float:
-        """The seconds that tracing and compiling the step took."""
-        self.compile()
-        return self._compile_seconds
+    @abc.abstractmethod
+    def _start(self, setting: Setting, steps: int, seed: int) -> Training:
+        """Does all that is not timed: compiling, and making the batches and the first parameters."""
 
     def __call__(
         self,
@@ -186,42 +123,112 @@ class Runner:
 
     def _train(self, setting: Setting, steps: int, seed: int, every: int) -> Iterator[tuple[Point, Params]]:
         """Yields a point and the parameters that it scores, after each `every` steps and at the end."""
-        task, step = self.task, self.compile()
-        hyperparameters = jnp.array([*setting, steps], jnp.float32)
-        batches = task.batches(steps, seed)
-        params = task.initial_params(seed)
-        state = self._init(params, hyperparameters)
-        jax.block_until_ready((batches, params, state, hyperparameters))
-        seconds, batch_losses = 0.0, []
+        task, training, seconds = self.task, self._start(setting, steps, seed), 0.0
         for first in range(0, steps, every):
             start = time.perf_counter()
-            for batch in batches[first : first + every]:
-                params, state, batch_loss = step(params, state, batch, hyperparameters)
-                batch_losses.append(batch_loss)
-            jax.block_until_ready((params, state))
+            training.train(training.batches[first : first + every])
             seconds += time.perf_counter() - start
-            scored = self._averaged(state, params) if self._scores_average else params
-            loss = float(np.mean(batch_losses) if task.is_stream else task.validation_loss(scored))
+            scored = training.params()
+            loss = float(np.mean(training.batch_losses) if task.is_stream else task.validation_loss(scored))
             yield Point(min(first + every, steps), seconds, loss if math.isfinite(loss) else math.inf), scored
 
 
-def forms(task: Task, optimizer: str) -> dict[str, bool]:
-    """Returns the forms in which `optimizer` runs on `task`, and whether each has row-sparse gradients.
+class Runner(Trainer):
+    """K-FAC or one of optax's baselines, in a jitted step that serves every setting and length.
 
-    K-FAC gives the same parameters with either kind of gradient, so it has one form, the faster. A lazy
-    baseline gives other parameters than a dense one, so both are tuned and measured.
+    Making a runner traces the step. It is compiled on first use, so that a command which resumes compiles
+    only what is left to run.
+
+    Args:
+        task: The task to train.
+        optimizer: A key of `optimizers.LABELS`.
+        sparse: Whether gradients are row-sparse. A baseline then runs under `kj.lazy`.
+        **options: Further arguments of `kj.kfac`. A baseline takes none.
+
+    Attributes:
+        lowered: The traced step.
     """
-    if optimizer == "kfac":
-        return {"kfac": task.has_tables}
-    dense = {} if task.only_lazy else {optimizer: False}
-    lazy = {f"lazy {optimizer}": True} if task.large_tables else {}
-    return dense | lazy
 
+    def __init__(self, task: Task, optimizer: str, *, sparse: bool = False, **options: Any) -> None:
+        if optimizer not in optimizers.LABELS:
+            raise ValueError(
+                f"There is no optimizer {optimizer!r}. Choose from {', '.join(optimizers.LABELS)}."
+            )
+        if options and optimizer != "kfac":
+            raise ValueError(f"The options {options} are K-FAC's: leave them out for {optimizer!r}.")
+        super().__init__(task, optimizer)
+        self.sparse = sparse
+        self._options = options
+        (self._example,) = task.batches(1, seed=0)
+        self._scores_average = task.open_ended and not task.is_stream  # an average lags behind drifting data
+        self._init = jax.jit(lambda params, hyperparameters: self._build(hyperparameters).init(params))
+        self._averaged = jax.jit(kj.averaged)
 
-def runners(task: Task, names: Iterable[str]) -> dict[str, Runner]:
-    """Returns a runner for every form of the optimizers `names`, by form."""
-    return {
-        form: Runner(task, name, sparse=sparse)
-        for name in names
-        for form, sparse in forms(task, name).items()
-    }
+        params = task.initial_params(seed=0)
+        state = jax.eval_shape(self._init, params, _ANY_HYPERPARAMETERS)
+        start = time.perf_counter()
+        step = jax.jit(self._step, donate_argnums=(0, 1))
+        self.lowered = step.lower(params, state, self._example, _ANY_HYPERPARAMETERS)
+        self.compile_seconds = time.perf_counter() - start
+        self._compiled: jax.stages.Compiled | None = None
+
+    def _build(self, hyperparameters: jax.Array) -> optax.GradientTransformationExtraArgs:
+        """Returns the optimizer for traced hyperparameters: a `Setting`'s fields, and then the length."""
+        task = self.task
+        setting = Setting(*hyperparameters[:-1])
+        steps = None if task.open_ended else hyperparameters[-1]
+        options: dict[str, Any]
+        if self.optimizer != "kfac":
+            baseline = optimizers.baseline(self.optimizer, setting, steps, task.decays, task.large_tables)
+            tx = kj.lazy(baseline) if self.sparse else optax.with_extra_args_support(baseline)
+        elif task.is_stream:
+            options = {"table_scale": _STREAM_TABLE_SCALE} | self._options
+            tx = kj.kfac(_STREAM_RATE * setting.rate, task.loss, self._example, **options)
+        else:
+            options = ({"steps_per_epoch": task.steps_per_epoch} if task.repeats else {}) | self._options
+            tx = kj.kfac(kj.schedule(steps, setting.rate), task.loss, self._example, **options)
+        return optax.chain(tx, kj.track_average()) if self._scores_average else tx
+
+    def _step(
+        self, params: Params, state: PyTree, batch: Batch, hyperparameters: jax.Array
+    ) -> tuple[Params, PyTree, jax.Array | None]:
+        """Returns the new parameters and state, and for a stream the batch's loss before the step."""
+        if self.sparse:
+            loss, grads = kj.sparse_value_and_grad(self.task.loss)(params, batch)
+        else:
+            loss, grads = jax.value_and_grad(self.task.loss)(params, batch)
+        extra = {"batch": batch} if self.optimizer == "kfac" else {}
+        updates, state = self._build(hyperparameters).update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state, loss if self.task.is_stream else None
+
+    def compile(self) -> jax.stages.Compiled:
+        """Returns the compiled step. The first call compiles it."""
+        if self._compiled is None:
+            start = time.perf_counter()
+            self._compiled = self.lowered.compile()
+            self.compile_seconds += time.perf_counter() - start
+            # The first call of a program loads it, which is no part of a step.
+            params = self.task.initial_params(seed=0)
+            state = self._init(params, _ANY_HYPERPARAMETERS)
+            jax.block_until_ready(self._compiled(params, state, self._example, _ANY_HYPERPARAMETERS))
+        return self._compiled
+
+    def _start(self, setting: Setting, steps: int, seed: int) -> Training:
+        task, step = self.task, self.compile()
+        hyperparameters = jnp.array([*setting, steps], jnp.float32)
+        batches, params = task.batches(steps, seed), task.initial_params(seed)
+        state = self._init(params, hyperparameters)
+        jax.block_until_ready((batches, params, state, hyperparameters))
+        batch_losses: list[jax.Array] = []
+
+        def train(batches: list[Batch]) -> None:
+            nonlocal params, state
+            for batch in batches:
+                params, state, batch_loss = step(params, state, batch, hyperparameters)
+                batch_losses.append(batch_loss)
+            jax.block_until_ready((params, state))
+
+        def scored() -> Params:
+            return self._averaged(state, params) if self._scores_average else params
+
+        return Training(batches, train, scored, batch_losses)

@@ -14,8 +14,9 @@ from typing import Any
 import jax
 
 from benchmarks.errors import SettingsError
+from benchmarks.suite import forms
 from benchmarks.suite.optimizers import Setting
-from benchmarks.suite.runner import Runner, forms
+from benchmarks.suite.runner import Runner
 from benchmarks.suite.task import Task
 
 Tuned = dict[str, Any]
@@ -61,22 +62,20 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[str, Tuned]:
-    """Returns the task's records by form, with one for untuned K-FAC under "kfac".
+    """Returns the task's records for the forms `needed`, and one for untuned K-FAC under "kfac".
 
     Raises:
-        SettingsError: If one of the baselines `needed` has not been tuned for the task's budget.
+        SettingsError: If one of those forms has not been tuned for the task's budget.
     """
     stored = read(path).get(task.name, {})
-
-    def is_stale(name: str) -> bool:
-        return any(stored.get(form, {}).get("steps") != task.steps for form in forms(task, name))
-
-    if stale := " ".join(filter(is_stale, needed)):
+    records = {form: stored.get(forms.tuned_as(task, form), {}) for form in needed}
+    stale = {forms.optimizer_of(form) for form, tuned in records.items() if tuned.get("steps") != task.steps}
+    if names := " ".join(sorted(stale)):
         raise SettingsError(
-            f"{path} has no settings of {task.name} at {task.steps} steps for: {stale}. "
-            f"Run python -m benchmarks suite {task.name} --tune {stale}"
+            f"{path} has no settings of {task.name} at {task.steps} steps for: {names}. "
+            f"Run python -m benchmarks suite {task.name} --tune {names}"
         )
-    return stored | {"kfac": _UNTUNED}
+    return records | {"kfac": _UNTUNED}
 
 
 def save_tuned(path: Path, task_name: str, form: str, tuned: Tuned) -> None:

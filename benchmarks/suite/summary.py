@@ -1,27 +1,33 @@
 """Turns the suite's measurements into ratios and verdicts, for `report` and `plots`.
 
-A form is an optimizer's name, such as "adam", or "lazy adam" for the same under `kj.lazy`. In a race, K-FAC
-is timed to the final loss of each baseline's form.
+A form is an optimizer as some library runs it, such as "lazy adam"; see `benchmarks.suite.forms`. In a race,
+K-FAC is timed to the final loss of each form.
 """
 
 import dataclasses
 import math
 import statistics
 from statistics import geometric_mean
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from benchmarks.suite.measure import Measurement, Result
+from benchmarks.suite import forms
+from benchmarks.suite.measure import Measurement
 from benchmarks.suite.race import Cost
 
+OUTSIDE, OURS = "hardest outside peer", "hardest of ours"  # the forms over which K-FAC gains the least time
+MANY_ROWS = 100_000
+RATIOS = ("steps", "seconds", "with_compiling", "with_tuning")  # the fields of a `Speedup`
 _FEWEST_TASKS = 2  # in a mean
 
 
 @dataclasses.dataclass(frozen=True)
 class Speedup:
-    """How much sooner K-FAC reaches a baseline's final loss than the baseline does."""
+    """What a baseline needs for its final loss, over what K-FAC needs for it. Each list is by seed."""
 
-    steps: list[float]  # the baseline's steps over K-FAC's, for each seed
-    seconds: list[float]  # the baseline's seconds over K-FAC's, for each seed
+    steps: list[float]
+    seconds: list[float]  # of the steps alone
+    with_compiling: list[float]  # the seconds of one run, if the user knows the baseline's setting
+    with_tuning: list[float]  # the same, if the user makes all the runs that tuned it, on one compilation
     misses: int  # seeds on which K-FAC never reached the loss. They count as twice the baseline's steps
 
 
@@ -30,23 +36,8 @@ class Summary:
     """The outcome of one task."""
 
     best: str  # the baseline's form with the lowest final loss
-    speedups: dict[str, Speedup]  # by optimizer, and under "best"; empty unless the task is a race
-    verdict: Literal[
-        "lower", "level", "higher"
-    ]  # K-FAC's final loss against the best; level is within spread
-
-
-class Wait(NamedTuple):
-    """The seconds until a user has a model. Compiling counts once, as it serves all runs of an optimizer."""
-
-    one_run: float  # if the user knows the setting
-    tuning: float  # if the user makes all the runs that tuned it
-
-
-def wait(result: Result) -> Wait:
-    """Returns the user's wait. A run that stops early counts to its last step, past its best point."""
-    run_seconds = statistics.median(result.seconds) * result.curve[-1].steps / result.steps[0]
-    return Wait(result.compile_seconds + run_seconds, result.compile_seconds + result.trials * run_seconds)
+    speedups: dict[str, Speedup]  # by form, and under `OUTSIDE` and `OURS`; empty unless the task is a race
+    verdict: Literal["lower", "level", "higher"]  # K-FAC's final loss; level is within the seeds' spread
 
 
 def spread(values: list[float]) -> float:
@@ -54,26 +45,25 @@ def spread(values: list[float]) -> float:
     return statistics.stdev(values) if all(map(math.isfinite, values)) else math.nan
 
 
-def _against_form(measurement: Measurement, form: str) -> Speedup:
-    """Returns K-FAC's speed-up over one form of a baseline."""
+def _against(measurement: Measurement, form: str) -> Speedup:
+    """Returns K-FAC's speed-up over one form."""
     kfac, baseline = measurement.results["kfac"], measurement.results[form]
-    step_ratios, second_ratios = [], []
+    speedup = Speedup([], [], [], [], measurement.costs[form].count(None))
     for seed, cost in enumerate(measurement.costs[form]):
-        if cost is None:
-            longest = 2 * baseline.steps[seed]
-            cost = Cost(longest, longest * kfac.seconds[seed] / kfac.steps[seed])
-        step_ratios.append(baseline.steps[seed] / cost.steps)
-        second_ratios.append(baseline.seconds[seed] / cost.seconds)
-    return Speedup(step_ratios, second_ratios, measurement.costs[form].count(None))
+        steps, seconds = baseline.steps[seed], baseline.seconds[seed]
+        cost = cost or Cost(2 * steps, 2 * steps * kfac.seconds[seed] / kfac.steps[seed])
+        kfac_wait = kfac.compile_seconds + cost.seconds
+        speedup.steps.append(steps / cost.steps)
+        speedup.seconds.append(seconds / cost.seconds)
+        speedup.with_compiling.append((baseline.compile_seconds + seconds) / kfac_wait)
+        speedup.with_tuning.append((baseline.compile_seconds + baseline.trials * seconds) / kfac_wait)
+    return speedup
 
 
-def _against_optimizer(measurement: Measurement, optimizer: str) -> Speedup:
-    """Returns K-FAC's speed-up over a baseline. For steps and for seconds, the form harder to beat counts."""
-    forms = [form for form in measurement.costs if measurement.results[form].optimizer == optimizer]
-    speedups = [_against_form(measurement, form) for form in forms]
-    by_steps = min(speedups, key=lambda speedup: geometric_mean(speedup.steps))
-    by_seconds = min(speedups, key=lambda speedup: geometric_mean(speedup.seconds))
-    return Speedup(by_steps.steps, by_seconds.seconds, max(by_steps.misses, by_seconds.misses))
+def _hardest(speedups: list[Speedup]) -> Speedup:
+    """Returns the least of each ratio, so each may come from another form."""
+    least = {name: min((getattr(x, name) for x in speedups), key=geometric_mean) for name in RATIOS}
+    return Speedup(**least, misses=max(speedup.misses for speedup in speedups))
 
 
 def summarize(measurement: Measurement) -> Summary:
@@ -81,10 +71,10 @@ def summarize(measurement: Measurement) -> Summary:
     results = measurement.results
     best = min((form for form in results if form != "kfac"), key=lambda form: results[form].loss)
     kfac, baseline = results["kfac"], results[best]
-    raced = [results[form].optimizer for form in measurement.costs]
-    speedups = {optimizer: _against_optimizer(measurement, optimizer) for optimizer in raced}
-    if speedups:
-        speedups["best"] = speedups[baseline.optimizer]
+    speedups = {form: _against(measurement, form) for form in measurement.costs}
+    for name, is_ours in ((OUTSIDE, False), (OURS, True)):
+        if group := [speedups[form] for form in measurement.costs if forms.is_ours(form) == is_ours]:
+            speedups[name] = _hardest(group)
     if abs(kfac.loss - baseline.loss) <= max(spread(kfac.losses), spread(baseline.losses)):
         return Summary(best, speedups, "level")
     return Summary(best, speedups, "lower" if kfac.loss < baseline.loss else "higher")
@@ -96,9 +86,7 @@ def mean_speedups(summaries: list[Summary]) -> dict[str, Speedup]:
     for name in dict.fromkeys(name for summary in summaries for name in summary.speedups):
         speedups = [summary.speedups[name] for summary in summaries if name in summary.speedups]
         if len(speedups) >= _FEWEST_TASKS:
-            means[name] = Speedup(
-                [*map(geometric_mean, zip(*(speedup.steps for speedup in speedups), strict=True))],
-                [*map(geometric_mean, zip(*(speedup.seconds for speedup in speedups), strict=True))],
-                sum(speedup.misses for speedup in speedups),
-            )
+            by_seed = {ratio: zip(*(getattr(x, ratio) for x in speedups), strict=True) for ratio in RATIOS}
+            ratios = {ratio: [*map(geometric_mean, seeds)] for ratio, seeds in by_seed.items()}
+            means[name] = Speedup(**ratios, misses=sum(speedup.misses for speedup in speedups))
     return means

@@ -21,6 +21,10 @@ from kfac_jax_port import losses
 Batch = dict[str, Any]  # a set of examples
 Metric = Callable[[Params], SupportsFloat]  # scores the parameters, on examples that it holds
 Role = Literal["table", "decoder", "other"]
+RACED_FORMS = (  # the baselines of a large table task
+    *("adam", "muon", "keras adagrad", "pytorch adagrad", "pytorch adam"),
+    *("lazy adam", "lazy adagrad", "lazy muon"),
+)
 _CALIBRATION_PART = 10_000  # examples that are evaluated at a time
 
 
@@ -38,10 +42,9 @@ class Task:
         validation_loss: The loss on held-out examples, by which optimizers are tuned and compared.
         metric: The name of `test_metric`, such as "AUC".
         test_metric: The task's usual metric on the test examples. It is only reported.
-        baselines: The optimizers that are tuned on this task, as keys of `optimizers.LABELS`.
-        large_tables: Whether a batch holds few of the tables' rows. The baselines then also run under
-            `kj.lazy`, which updates only those rows.
-        only_lazy: Whether the baselines run only under `kj.lazy`, as a dense step is far slower.
+        baselines: The forms that K-FAC is compared with, such as "lazy adam"; see `benchmarks.suite.forms`.
+        too_slow_to_tune: The dense forms whose run takes minutes. They take the setting of their lazy form.
+        large_tables: Whether SOAP must leave the tables to Adam, since a batch holds few of their rows.
         decays: Whether the baselines have weight decay.
         repeats: Whether a run has many epochs. K-FAC is then told `steps_per_epoch`.
         races: Whether K-FAC is timed to each baseline's final loss. If the baselines stop improving early,
@@ -66,8 +69,8 @@ class Task:
     metric: str
     test_metric: Metric
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
+    too_slow_to_tune: tuple[str, ...] = ()
     large_tables: bool = False
-    only_lazy: bool = False
     decays: bool = False
     repeats: bool = False
     races: bool = True
@@ -95,6 +98,12 @@ class Task:
     def has_tables(self) -> bool:
         """Whether the model has an embedding table."""
         return "table" in self.roles
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in all tables."""
+        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.init, jax.random.key(0)))
+        return sum(len(leaf) for path, leaf in shapes if role(path) == "table")
 
     @property
     def has_layers(self) -> bool:
@@ -134,6 +143,11 @@ def role(path: jax.tree_util.KeyPath) -> Role:
     if names[-1] == "embedding":
         return "table"
     return "decoder" if "decoder" in names else "other"
+
+
+def dense_and_lazy(*optimizers: str) -> tuple[str, ...]:
+    """Returns two forms of each optimizer. A lazy one gives other parameters, so both are tuned."""
+    return tuple(form for name in optimizers for form in (name, f"lazy {name}"))
 
 
 def _count(examples: Batch) -> int:

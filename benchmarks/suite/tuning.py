@@ -1,7 +1,7 @@
 """Tunes each baseline at a task's budget of steps, for the command `suite --tune`. K-FAC is never tuned.
 
-All tuning is on one seed, which no reported figure uses. A trial is one training run of the search. A form of
-a baseline is its name, such as "adam", or "lazy adam" for the same under `kj.lazy`; each is tuned by itself.
+All tuning is on one seed, which no reported figure uses. A trial is one training run of the search. Each form
+of a baseline, such as "adam" or "lazy adam", is tuned by itself, unless `forms.tuned_as` names another.
 """
 
 import math
@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.reports import log
-from benchmarks.suite import search, store
+from benchmarks.suite import forms, search, store
 from benchmarks.suite.optimizers import MOMENTUM, Setting
-from benchmarks.suite.runner import Runner, runners
+from benchmarks.suite.runner import Runner
 from benchmarks.suite.store import Tuned
 from benchmarks.suite.task import Task
 
@@ -126,14 +126,16 @@ def tune(task: Task, optimizers: list[str], settings_path: Path, cache: Path) ->
 
     A search begins at the setting that the file already holds. Trials are cached in the folder `cache`.
     """
-    for optimizer in (name for name in task.baselines if name in optimizers):
-        for form, runner in runners(task, [optimizer]).items():
-            stored = store.settings(task, (), settings_path)
-            tuner = Tuner(runner, cache)
-            tune_at = tuner.tune_with_length if task.repeats and not task.open_ended else tuner.tune
-            tuned = tune_at(task.steps, stored.get(form) or stored.get(optimizer))
-            log(f"{task.name} {form}: best rate {tuned['rate']:.3g}, loss {tuned['loss']}")
-            if task.name == MAIN_TASK and form in ("adagrad", "muon"):
-                adam_loss = store.settings(task, ["adam"], settings_path)["adam"]["loss"]
-                tuned["lengths"] = tuner.tune_towards(adam_loss, tuned)
-            store.save_tuned(settings_path, task.name, form, tuned)
+    for form in task.baselines:
+        optimizer = forms.optimizer_of(form)
+        if optimizer not in optimizers or forms.tuned_as(task, form) != form:
+            continue
+        stored = store.read(settings_path).get(task.name, {})
+        tuner = Tuner(forms.runner(task, form), cache)
+        tune_at = tuner.tune_with_length if task.repeats and not task.open_ended else tuner.tune
+        tuned = tune_at(task.steps, stored.get(form) or stored.get(optimizer) or stored.get(f"lazy {form}"))
+        log(f"{task.name} {form}: best rate {tuned['rate']:.3g}, loss {tuned['loss']}")
+        if task.name == MAIN_TASK and form in ("adagrad", "muon"):
+            adam_loss = store.settings(task, ["adam"], settings_path)["adam"]["loss"]
+            tuned["lengths"] = tuner.tune_towards(adam_loss, tuned)
+        store.save_tuned(settings_path, task.name, form, tuned)

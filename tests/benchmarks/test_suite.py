@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 import kfac_jax_port as kj
 from benchmarks.commands import untuned
-from benchmarks.errors import SettingsError
+from benchmarks.errors import InputError, SettingsError
 from benchmarks.suite import (
+    forms,
     metrics,
     optimizers,
     race,
@@ -214,42 +215,48 @@ def test_trials_resume_from_disk(tmp_path):
     assert resumed.loss(Setting(0.1), 5, seed=1) == resumed.loss(Setting(0.1, momentum=0.5), 5) == 1.0
 
 
-def measurement(name, kfac_loss, cost_of_muons_loss):
-    def result(optimizer, seconds, loss):
+def measurement(name, kfac_loss, cost_of_muons_loss, rows=10**5):
+    def result(seconds, loss, trials=10):
         losses, curve = [loss - 0.01, loss, loss + 0.01], [Point(1, 0.5, 0.9), Point(100, seconds, loss)]
-        return Result(
-            optimizer, Setting(0.1), 2.0, 10**6, 10, losses, [100] * 3, [seconds] * 3, [0.0] * 3, curve
-        )
+        return Result(Setting(0.1), 2.0, trials, curve, losses, [100] * 3, [seconds] * 3, [0.0] * 3)
 
     results = {
-        "adam": result("adam", 8, 0.5),
-        "lazy adam": result("adam", 3, 0.6),
-        "muon": result("muon", 9, 0.4),
-        "kfac": result("kfac", 6, kfac_loss),
+        "adam": result(8, 0.5, trials=2),
+        "lazy adam": result(3, 0.6),
+        "muon": result(9, 0.4),
+        "kfac": result(6, kfac_loss, trials=1),
     }
     costs = {"adam": [Cost(25, 2)] * 3, "lazy adam": [Cost(20, 1.5)] * 3, "muon": [cost_of_muons_loss] * 3}
     ends = [Point(50, 3, 0.45), Point(100, 6, kfac_loss)]
-    return Measurement(name, 100, (8,), "AUC", name == "won", results, costs, ends)
+    return Measurement(name, 100, (8,), "AUC", False, rows, results, costs, ends)
 
 
 WON, LOST = measurement("won", 0.38, Cost(50, 3)), measurement("lost", 0.42, None)
 
 
-def test_each_form_is_timed_to_its_own_loss_and_the_one_harder_to_beat_counts():
+def test_each_form_is_timed_to_its_own_loss_with_compiling_once_and_every_tuning_run():
     won, close, lost = map(summary.summarize, (WON, measurement("close", 0.405, None), LOST))
     assert [own.verdict for own in (won, close, lost)] == ["lower", "level", "higher"]
-    assert won.speedups["adam"] == summary.Speedup([100 / 25] * 3, [3 / 1.5] * 3, misses=0)
-    assert (won.best, won.speedups["best"]) == ("muon", summary.Speedup([2] * 3, [3] * 3, misses=0))
+    assert won.best == "muon"
+    assert won.speedups["adam"] == summary.Speedup([4] * 3, [4] * 3, [10 / 4] * 3, [18 / 4] * 3, misses=0)
+    assert won.speedups["muon"] == summary.Speedup([2] * 3, [3] * 3, [11 / 5] * 3, [92 / 5] * 3, misses=0)
+
+
+def test_the_hardest_peer_has_the_least_of_each_ratio_and_no_lazy_form():
+    won = summary.summarize(WON).speedups
+    assert won[summary.OUTSIDE] == dataclasses.replace(won["muon"], with_tuning=won["adam"].with_tuning)
+    assert won[summary.OURS] == won["lazy adam"]
 
 
 def test_a_miss_bounds_a_mean_and_no_mean_rests_on_one_task(tmp_path):
-    mean = summary.mean_speedups([*map(summary.summarize, (WON, LOST))])["best"]
+    mean = summary.mean_speedups([*map(summary.summarize, (WON, LOST))])["muon"]
     assert (mean.steps, mean.misses) == (pytest.approx([(2 * 0.5) ** 0.5] * 3), 3)
     assert mean.seconds == pytest.approx([(3 * 9 / 12) ** 0.5] * 3)
-    text = report.write([WON, LOST], tmp_path)
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-    assert ["lost", "4.00 ± 0.00 / 2.00 ± 0.00", "missed", "missed"] in rows
-    assert ["mean of all", "4.00 ± 0.00 / 2.00 ± 0.00", *["< 1.00 ± 0.00 / 1.50 ± 0.00"] * 2] in rows
+    text = report.write([WON, LOST, measurement("few", 0.38, Cost(50, 0.75), rows=99_999)], tmp_path)
+    rows = [line.replace(" ± 0.00", "").replace(" ", "") for line in text.splitlines()]
+    assert "|lost|4.00|2.00|missed|missed|2.00|" in rows
+    assert "|meanfrom10⁵rows|4.00|2.00|<1.50|<1.50|2.00|" in rows
+    assert "|meanofthetabletasks|4.00|2.00|<3.00|<2.08|2.00|" in rows
     assert "deep" not in text
     assert json.loads((tmp_path / "suite.json").read_text())["tasks"]["won"]["verdict"] == "lower"
 
@@ -267,7 +274,7 @@ def tuned(task, tmp_path_factory):
     )
     runners, path = {name: Runner(task, name) for name in ("adam", "kfac")}, folder / "settings.json"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("benchmarks.suite.runner.Runner", lambda _, name, sparse: runners[name])
+        patch.setattr("benchmarks.suite.forms.Runner", lambda _, name, sparse: runners[name])
         with pytest.raises(SettingsError, match="benchmarks suite tiny --tune adam"):
             store.settings(task, ["adam"], path)
         tuning.tune(task, ["adam"], path, folder)
@@ -290,6 +297,32 @@ def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_
         measure(task, stored | {"adam": stored["adam"] | {"rate": 0.002}}, tmp_path)
     with pytest.raises(SettingsError, match="at 13 steps"):
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
+
+
+def test_a_slow_baseline_runs_on_the_first_seed_alone(tuned, tmp_path, monkeypatch):
+    task, path, _ = tuned
+    monkeypatch.setattr("benchmarks.suite.measure._SLOW_SECONDS", 0)
+    results = measure(task, store.settings(task, ["adam"], path), tmp_path).results
+    assert [len(set(results[name].losses)) for name in ("adam", "kfac")] == [1, 3]
+
+
+def test_a_peer_takes_the_setting_of_its_lazy_form(task, tmp_path):
+    records = {form: {"steps": 12, "rate": form} for form in ("adam", "lazy adam", "lazy adagrad")}
+    store.write(path := tmp_path / "settings.json", {"tiny": records})
+
+    def rates(task):
+        settings = store.settings(task, ["adam", "pytorch adam", "keras adagrad"], path)
+        return [record["rate"] for record in settings.values()][:3]
+
+    assert rates(task) == ["adam", "lazy adam", "lazy adagrad"]
+    assert rates(dataclasses.replace(task, too_slow_to_tune=("adam",)))[0] == "lazy adam"
+
+
+def test_a_missing_peer_is_named_with_its_extra(task, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "torch")
+    forms.check_installed(dataclasses.replace(task, baselines=("adam", "keras adagrad")))
+    with pytest.raises(InputError, match=r'PyTorch SparseAdam: run `pip install -e ".\[peers\]"` for torch'):
+        forms.check_installed(dataclasses.replace(task, baselines=("pytorch adam",)))
 
 
 def test_each_seeds_calibration_is_measured_and_reported_beside_the_loss(tuned, tmp_path):
@@ -327,7 +360,7 @@ def test_the_untuned_run_stands_beside_the_best_baseline_on_fresh_seeds(tuned, t
     setting = Setting.of("adam", store.read(path)["tiny"]["adam"])._asdict()
     theirs = np.mean([runners["adam"](steps=12, seed=seed, **setting).loss for seed in SEEDS])
     ours = np.mean([runners["kfac"](1.0, 12, seed).loss for seed in SEEDS])
-    cells = untuned.row(task, tmp_path, path)
+    cells = untuned.row(task, tmp_path, path, variants=True)
     assert cells[:6] == [
         "tiny",
         "12 × 16",
@@ -345,7 +378,7 @@ def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monk
     from benchmarks.commands import flights
 
     task, _, runners = tuned
-    monkeypatch.setattr(flights, "Runner", lambda _, name, sparse: runners["adam"])
+    monkeypatch.setattr(forms, "runner", lambda *_: runners["adam"])
     # Far from the optimum Adam moves by its summed rates, so 4 times the rate needs a quarter of the steps.
     rates = {"adam": 0.001, "adagrad": 0.0001, "muon": 0.0001, "kfac": 0.004}
     settings = {name: {"rate": rate, "steps": 160} for name, rate in rates.items()}
@@ -359,7 +392,7 @@ def test_the_main_job_shows_what_each_optimizer_needs_for_adams_loss(tuned, monk
     assert table.split()[-2] == f"{curves[3].points[-1].loss:.3f}"  # of the run that is shown
 
 
-def test_the_plots_draw_the_measured_curves_and_speedups(tmp_path, monkeypatch):
+def test_the_plots_draw_the_measured_curves(tmp_path, monkeypatch):
     figure = pytest.importorskip("matplotlib.figure")
     from benchmarks.suite import plots
 
@@ -374,8 +407,7 @@ def test_the_plots_draw_the_measured_curves_and_speedups(tmp_path, monkeypatch):
 
     np.testing.assert_allclose(lines("suite-steps")["K-FAC, runs' ends"], [[50, 0.45], [100, 0.38]])
     np.testing.assert_allclose(lines("suite-seconds")["lazy Adam"], [[0.5, 0.9], [3, 0.6]])
-    labels = [text.get_text() for text in saved["suite-speedups"].axes[0].texts]
-    assert labels == ["2.00", "2.00", "3.00", "missed"]
+    assert list(lines("suite-peers")) == ["Adam", "Muon", "K-FAC"]
     assert sorted(path.stem for path in tmp_path.glob("*.png")) == sorted(saved)
 
 
@@ -425,12 +457,5 @@ def test_a_baseline_that_stops_early_is_raced_to_the_point_that_it_keeps():
     won, lost = (
         summary.summarize(dataclasses.replace(m, results=m.results | {"muon": muon})) for m in (WON, LOST)
     )
-    assert won.speedups["best"] == summary.Speedup([25 / 50] * 3, [1.5 / 3] * 3, misses=0)
-    assert lost.speedups["best"] == summary.Speedup([0.5] * 3, [1.5 / (50 * 0.06)] * 3, misses=3)
-    assert summary.wait(muon) == (2 + 4 * 1.5, 2 + 10 * 4 * 1.5)  # its user waits for all 100 steps
-
-
-def test_the_wait_counts_compiling_once_and_every_tuning_run(tmp_path):
-    rows = [line.replace(" ", "") for line in report.write([WON, LOST], tmp_path).splitlines()]
-    assert "|won|10.0/82(10)|11.0/92(10)|8.0/62(10)|" in rows
-    assert f"|meanofall|1.25/{82 / 62:.2f}|1.38/{92 / 62:.2f}||" in rows
+    assert (won.speedups["muon"].steps, won.speedups["muon"].seconds) == ([25 / 50] * 3, [1.5 / 3] * 3)
+    assert (lost.speedups["muon"].seconds, lost.speedups["muon"].misses) == ([1.5 / (50 * 0.06)] * 3, 3)

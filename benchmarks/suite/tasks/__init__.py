@@ -16,6 +16,7 @@ from benchmarks.suite.tasks import (
     codex,
     flights,
     globo,
+    hashed,
     jester,
     kjv,
     movielens,
@@ -45,7 +46,6 @@ def _many_epochs(base: str, epochs: int) -> Builder:
             decays=True,
             races=False,
             baselines=("adam",),
-            large_tables=False,
             open_ended=False,
             checks_every=0,
         )
@@ -70,6 +70,7 @@ TASKS: dict[str, Builder] = {
     "globo": globo.build,
     "globo-stream": globo.build_stream,
     "ngrams": reviews.build_ngrams,
+    "hashed": hashed.build,
     "words": reviews.build_words,
     "jester": jester.build,
     "sasrec": sasrec.build,
@@ -80,8 +81,9 @@ TASKS: dict[str, Builder] = {
     "kjv-chars-384": _variant("kjv-chars", steps=110, batch_shape=(384,), baselines=_WITHOUT_ADAGRAD),
     "autoencoder": autoencoder.build,
 }
-# The tasks that run by default. Two are left out, so that one data set does not count thrice in a mean.
-SUITE = [name for name in TASKS if name not in ("flights-1024", "flights-4096")]
+LARGE = ["globo", "ngrams", "hashed", "words", "jester"]  # table tasks of over a million examples
+DEEP = ["sasrec", "kjv-tied", "kjv-tied-long", "kjv-untied", "kjv-chars", "kjv-chars-384", "autoencoder"]
+SUITE = [*LARGE, *DEEP]  # the races. A small table task's run is too short to time
 _SMALL = (
     "flights-4096",
     "flights-8192",
@@ -96,6 +98,8 @@ MANY_EPOCHS = {f"{name}-x8": _many_epochs(name, 8) for name in _SMALL} | {
     "jester-x4": _many_epochs("jester", 4)
 }
 TASKS |= MANY_EPOCHS
+# The small tasks that show what no race does: rare labels, a bag, early stopping, drift, and many epochs.
+SPECIAL = ["flights-cancelled", "clinc150", "games-towers", "flights-stream", "globo-stream", *MANY_EPOCHS]
 
 
 def load(name: str, folder: str | Path = "data") -> Task:

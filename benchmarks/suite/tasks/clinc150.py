@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.pytrees import Params
-from benchmarks.suite.task import Batch, Task, metric_on
+from benchmarks.suite.task import Batch, Task, dense_and_lazy, metric_on
 from kfac_jax_port import embedding_bag, losses
 
 _BAG = 32  # terms of an utterance; words come first, so the few longer utterances lose bigrams only
@@ -73,5 +73,5 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=metric_on(loss, validation),
         metric="accuracy",
         test_metric=metric_on(accuracy, test),
-        large_tables=True,
+        baselines=dense_and_lazy("adam", "adagrad", "muon"),
     )

@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.pytrees import Params
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Task, group_softmax, metric_on
+from benchmarks.suite.task import Batch, Task, dense_and_lazy, group_softmax, metric_on
 
 _WIDTH = 32  # real parts, then imaginary parts
 _GROUP = 128  # a triple's negatives are the other tails of its group
@@ -73,6 +73,5 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=metric_on(loss, examples(validation.reshape(-1, _GROUP, 3))),
         metric="Hits@10",
         test_metric=hits,
-        baselines=("adam", "adagrad"),  # with tables alone, Muon is Adam
-        large_tables=True,
+        baselines=dense_and_lazy("adam", "adagrad"),  # with tables alone, Muon is Adam
     )

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.pytrees import Params
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Task, calibration, metric_on, split
+from benchmarks.suite.task import Batch, Task, calibration, dense_and_lazy, metric_on, split
 from kfac_jax_port import losses
 
 
@@ -81,6 +81,6 @@ def _task(
         validation_loss=metric_on(loss, validation),
         metric="AUC",
         test_metric=lambda params: metrics.auc(np.asarray(model.apply(params, test["ids"])), test["label"]),
-        large_tables=True,
+        baselines=dense_and_lazy("adam", "adagrad", "muon"),
         calibration=calibration(model.apply, ids, float(labels.sum())),
     )

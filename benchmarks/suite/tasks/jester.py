@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks import data
 from benchmarks.pytrees import Params
-from benchmarks.suite.task import Batch, Task, metric_on, split
+from benchmarks.suite.task import RACED_FORMS, Batch, Task, metric_on, split
 from kfac_jax_port import losses
 
 
@@ -50,6 +50,5 @@ def build(name: str, folder: Path) -> Task:
         validation_loss=metric_on(loss, validation),
         metric="RMSE",
         test_metric=metric_on(lambda params, batch: ratings.std() * jnp.sqrt(2 * loss(params, batch)), test),
-        baselines=("adam", "adagrad", "muon", "muon+adagrad"),
-        large_tables=True,
+        baselines=RACED_FORMS,
     )

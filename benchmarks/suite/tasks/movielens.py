@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks import data
 from benchmarks.pytrees import Params
-from benchmarks.suite.task import Batch, Task, metric_on, split
+from benchmarks.suite.task import Batch, Task, dense_and_lazy, metric_on, split
 from kfac_jax_port import losses
 
 _PENALTY = 10.0  # λ of ½ Σ error² + ½ λ Σ p², over the whole training set
@@ -35,7 +35,10 @@ class Factorization(nn.Module):
 def build_plain(name: str, folder: Path) -> Task:
     """Returns a task of two epochs with no penalty, so that only the optimizer holds the rows back."""
     return dataclasses.replace(
-        build(name, folder, penalty=0), steps=83, batch_shape=(2048,), large_tables=True
+        build(name, folder, penalty=0),
+        steps=83,
+        batch_shape=(2048,),
+        baselines=dense_and_lazy("adam", "adagrad"),
     )
 
 

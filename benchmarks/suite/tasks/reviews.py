@@ -11,7 +11,16 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.pytrees import Params
-from benchmarks.suite.task import Batch, Task, group_softmax, in_groups, log_counts, metric_on, split
+from benchmarks.suite.task import (
+    RACED_FORMS,
+    Batch,
+    Task,
+    group_softmax,
+    in_groups,
+    log_counts,
+    metric_on,
+    split,
+)
 from kfac_jax_port import losses
 
 _ALPHABET = "abcdefghijklmnopqrstuvwxyz.,' "
@@ -58,9 +67,7 @@ def build_ngrams(name: str, folder: Path) -> Task:
         validation_loss=metric_on(loss, validation),
         metric="perplexity",
         test_metric=metric_on(lambda params, batch: jnp.exp(loss(params, batch)), test),
-        baselines=("adam", "adagrad", "muon", "muon+adagrad"),
-        large_tables=True,
-        only_lazy=True,
+        baselines=RACED_FORMS,
     )
 
 
@@ -106,6 +113,5 @@ def build_words(name: str, folder: Path) -> Task:
         validation_loss=metric_on(loss, in_groups(validation, _GROUP)),
         metric="test loss",
         test_metric=metric_on(loss, in_groups(test, _GROUP)),
-        baselines=("adam", "adagrad"),  # with tables alone, Muon is Adam
-        large_tables=True,
+        baselines=tuple(form for form in RACED_FORMS if "muon" not in form),  # with tables alone, it is Adam
     )

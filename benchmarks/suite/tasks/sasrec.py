@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.pytrees import Params
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Task, metric_on
+from benchmarks.suite.task import Batch, Task, dense_and_lazy, metric_on
 from kfac_jax_port import losses
 
 _WIDTH, _LENGTH, _BATCH = 32, 8, 512
@@ -97,7 +97,7 @@ def build(name: str, folder: Path) -> Task:
         ),
         metric="Hits@10",
         test_metric=hits,
-        baselines=("adam", "adagrad", "muon", "soap"),
+        baselines=dense_and_lazy("adam", "adagrad", "muon", "soap"),
         large_tables=True,
         deep=True,
     )

@@ -16,7 +16,16 @@ import scipy.sparse
 from benchmarks import data
 from benchmarks.pytrees import Params
 from benchmarks.suite import metrics
-from benchmarks.suite.task import Batch, Task, group_softmax, in_groups, log_counts, metric_on, split
+from benchmarks.suite.task import (
+    Batch,
+    Task,
+    dense_and_lazy,
+    group_softmax,
+    in_groups,
+    log_counts,
+    metric_on,
+    split,
+)
 
 _GROUP = 128  # a visit's negatives are the other places of its group, so a step is linear in the batch
 _TEST_USERS = 2000  # ranking every place for every user would take longer than training
@@ -87,5 +96,5 @@ def _task(
         validation_loss=metric_on(loss, in_groups(validation, _GROUP)),
         metric="Recall@20",
         test_metric=recall,
-        large_tables=True,
+        baselines=dense_and_lazy("adam", "adagrad", "muon"),
     )
