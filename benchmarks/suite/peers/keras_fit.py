@@ -36,7 +36,7 @@ class _Model(keras.Model):
         super().__init__()
         shapes, structure = jax.tree.flatten_with_path(jax.eval_shape(task.init, jax.random.key(0)))
         self._parameters = [self.add_weight(x.shape, "zeros", name=role(path)) for path, x in shapes]
-        self._tree, self._task_loss = structure.unflatten, task.loss
+        self._tree, self._task_loss = functools.partial(jax.tree.unflatten, structure), task.loss
         self.built = True
 
     def params(self) -> Any:
