@@ -2,7 +2,7 @@
 
 A step is written as the manual writes it, and its time includes the share of K-FAC's refreshes. `fisher`
 stands beside a gradient, and `diagnostics` beside a step. Keras's row needs the `keras` extra,
-and the large model about 10 GB of memory.
+and the large model about 14 GB of memory.
 """
 
 import argparse

@@ -174,7 +174,8 @@ def _replace_arrays(
     )
     new_args = list(args)
     for argnum, (leaves, structure) in flat_by_argnum.items():
-        new_args[argnum] = structure.unflatten(next(tables) if _stays_on_host(x) else x for x in leaves)
+        new_leaves = [next(tables) if _stays_on_host(leaf) else leaf for leaf in leaves]
+        new_args[argnum] = jax.tree.unflatten(structure, new_leaves)
     return tuple(new_args), arrays
 
 
