@@ -66,7 +66,7 @@ def _against_the_best_baseline(
 ) -> dict[str, str]:
     """Returns the cells of a task that has baselines, by their column's name."""
     settings = store.settings(task, task.baselines, settings_path)
-    form = min((forms.tuned_as(task, x) for x in task.baselines), key=lambda form: settings[form]["loss"])
+    form = min((forms.tuned_as(x) for x in task.baselines), key=lambda form: settings[form]["loss"])
     setting = Setting.of(forms.optimizer_of(form), settings[form])
     baseline_steps = settings[form].get("length", task.steps)
     baseline, kfac = _baseline_loss(task, form, setting, cache), _kfac_loss(task, cache)

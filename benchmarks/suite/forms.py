@@ -39,13 +39,12 @@ def is_ours(form: str) -> bool:
     return form.startswith("lazy ") or form == "soap"
 
 
-def tuned_as(task: Task, form: str) -> str:
+def tuned_as(form: str) -> str:
     """Returns the form whose search finds the setting of `form`: itself, or else the lazy one.
 
     Keras's and PyTorch's optimizers take the steps that optax's take under `kj.lazy`, but for their epsilons.
     """
-    borrows = form.split()[0] in _LIBRARIES or form in task.too_slow_to_tune
-    return f"lazy {optimizer_of(form)}" if borrows else form
+    return f"lazy {optimizer_of(form)}" if form.split()[0] in _LIBRARIES else form
 
 
 def runner(task: Task, form: str) -> Runner:

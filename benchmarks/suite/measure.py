@@ -20,7 +20,6 @@ from benchmarks.suite.task import Task
 
 SEEDS = (1, 2, 3)  # of all reported figures; tuning has another
 _CURVE_POINTS = 8
-_SLOW_SECONDS = 40  # a baseline whose run takes longer runs on the first seed alone, which stands for all
 
 
 @dataclasses.dataclass
@@ -94,9 +93,8 @@ def measure(task: Task, settings: dict[str, store.Tuned], cache: Path) -> Measur
         return pickle.loads(path.read_bytes())
 
     measurement = Measurement(task.name, task.steps, task.batch_shape, task.metric, task.deep, task.rows)
-    slow: dict[str, RunsByLength] = {}
     for seed in SEEDS:
-        runs = {form: slow.get(form) or _runs(form, x, settings[form], seed) for form, x in trainers.items()}
+        runs = {form: _runs(form, trainer, settings[form], seed) for form, trainer in trainers.items()}
         targets = {form: of_form.point(task.steps).loss for form, of_form in runs.items()}
         raced = task.baselines if task.races else ()
         for form in raced:  # makes K-FAC's other runs; their costs are read after retiming
@@ -107,7 +105,6 @@ def measure(task: Task, settings: dict[str, store.Tuned], cache: Path) -> Measur
         for form, of_form in runs.items():
             _add_run(task, measurement.results, form, of_form, settings[form])
         measurement.ends = measurement.ends or [*map(runs["kfac"].point, sorted(runs["kfac"].runs))]
-        slow = {form: runs[form] for form in raced if runs[form].point(task.steps).seconds > _SLOW_SECONDS}
     store.write_atomically(path, pickle.dumps(measurement))
     return measurement
 

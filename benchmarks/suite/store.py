@@ -68,7 +68,7 @@ def settings(task: Task, needed: Iterable[str], path: Path = SETTINGS) -> dict[s
         SettingsError: If one of those forms has not been tuned for the task's budget.
     """
     stored = read(path).get(task.name, {})
-    records = {form: stored.get(forms.tuned_as(task, form), {}) for form in needed}
+    records = {form: stored.get(forms.tuned_as(form), {}) for form in needed}
     stale = {forms.optimizer_of(form) for form, tuned in records.items() if tuned.get("steps") != task.steps}
     if names := " ".join(sorted(stale)):
         raise SettingsError(

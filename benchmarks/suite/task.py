@@ -43,7 +43,6 @@ class Task:
         metric: The name of `test_metric`, such as "AUC".
         test_metric: The task's usual metric on the test examples. It is only reported.
         baselines: The forms that K-FAC is compared with, such as "lazy adam"; see `benchmarks.suite.forms`.
-        too_slow_to_tune: The dense forms whose run takes minutes. They take the setting of their lazy form.
         large_tables: Whether SOAP must leave the tables to Adam, since a batch holds few of their rows.
         decays: Whether the baselines have weight decay.
         repeats: Whether a run has many epochs. K-FAC is then told `steps_per_epoch`.
@@ -69,7 +68,6 @@ class Task:
     metric: str
     test_metric: Metric
     baselines: tuple[str, ...] = ("adam", "adagrad", "muon")
-    too_slow_to_tune: tuple[str, ...] = ()
     large_tables: bool = False
     decays: bool = False
     repeats: bool = False

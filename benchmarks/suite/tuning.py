@@ -128,7 +128,7 @@ def tune(task: Task, optimizers: list[str], settings_path: Path, cache: Path) ->
     """
     for form in task.baselines:
         optimizer = forms.optimizer_of(form)
-        if optimizer not in optimizers or forms.tuned_as(task, form) != form:
+        if optimizer not in optimizers or forms.tuned_as(form) != form:
             continue
         stored = store.read(settings_path).get(task.name, {})
         tuner = Tuner(forms.runner(task, form), cache)

@@ -57,7 +57,7 @@ def test_a_peer_takes_the_steps_of_the_form_that_it_is_tuned_as(form, load, monk
     peer, start = forms.trainer(task, form), task.initial_params(1)
     peer(seed=2, **setting)  # whose state the next run must not inherit
     found = peer(seed=1, every=4, **setting).params
-    wanted = forms.runner(task, forms.tuned_as(task, form))(seed=1, **setting).params
+    wanted = forms.runner(task, forms.tuned_as(form))(seed=1, **setting).params
     for first, ours, theirs in zip(*map(jax.tree.leaves, (start, wanted, found)), strict=True):
         assert np.linalg.norm(theirs - ours) < 0.05 * np.linalg.norm(ours - first)
 

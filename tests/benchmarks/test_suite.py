@@ -299,23 +299,11 @@ def test_a_replay_runs_the_tuned_settings_on_other_seeds_and_resumes(tuned, tmp_
         store.settings(dataclasses.replace(task, steps=13), ("adam",), path)
 
 
-def test_a_slow_baseline_runs_on_the_first_seed_alone(tuned, tmp_path, monkeypatch):
-    task, path, _ = tuned
-    monkeypatch.setattr("benchmarks.suite.measure._SLOW_SECONDS", 0)
-    results = measure(task, store.settings(task, ["adam"], path), tmp_path).results
-    assert [len(set(results[name].losses)) for name in ("adam", "kfac")] == [1, 3]
-
-
 def test_a_peer_takes_the_setting_of_its_lazy_form(task, tmp_path):
     records = {form: {"steps": 12, "rate": form} for form in ("adam", "lazy adam", "lazy adagrad")}
     store.write(path := tmp_path / "settings.json", {"tiny": records})
-
-    def rates(task):
-        settings = store.settings(task, ["adam", "pytorch adam", "keras adagrad"], path)
-        return [record["rate"] for record in settings.values()][:3]
-
-    assert rates(task) == ["adam", "lazy adam", "lazy adagrad"]
-    assert rates(dataclasses.replace(task, too_slow_to_tune=("adam",)))[0] == "lazy adam"
+    found = store.settings(task, ["adam", "pytorch adam", "keras adagrad"], path)
+    assert [record["rate"] for record in found.values()][:3] == ["adam", "lazy adam", "lazy adagrad"]
 
 
 def test_a_missing_peer_is_named_with_its_extra(task, monkeypatch):

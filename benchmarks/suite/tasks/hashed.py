@@ -71,5 +71,4 @@ def build(name: str, folder: Path) -> Task:
         test_metric=auc,
         # Dense Muon would spend all of its time in the Adam that it has for the table.
         baselines=tuple(form for form in RACED_FORMS if form != "muon"),
-        too_slow_to_tune=("adam",),
     )
