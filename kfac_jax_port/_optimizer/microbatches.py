@@ -20,6 +20,7 @@ import numpy as np
 
 from kfac_jax_port import _placement as placement
 from kfac_jax_port._curvature import LOSS_SUMS, BatchIds, Center, LayerMoments, joined_deviations
+from kfac_jax_port._optimizer.arguments import Descent
 from kfac_jax_port._optimizer.evidence import BatchStatistics, Evidence, evidence_of_batch, read_gradients
 from kfac_jax_port._optimizer.refresh import may_be_due, on_any_replica
 from kfac_jax_port._optimizer.state import ScaleByKfacState, entries
@@ -99,13 +100,15 @@ def with_totals(state: ScaleByKfacState, params: Leaves) -> AccumulatingState:
     )
 
 
-def added(stacking: Stacking, grads: Leaves, call: AddMicrobatch, options: Options) -> Totals:
+def added(
+    stacking: Stacking, grads: Leaves, call: AddMicrobatch, options: Options, descent: Descent
+) -> Totals:
     """Returns the totals with one more microbatch. The model runs only if a refresh may be due."""
     state, totals, is_usable = call
     evidence = evidence_of_batch(stacking, state.steps, options, microbatch=totals.seen)
     # The norms need no place for the looked-up ids, and finding those would double the search for repeats.
     _, norms = read_gradients(stacking, grads, dict.fromkeys(evidence.looked_up, _no_ids()))
-    is_needed = may_be_due(stacking, state, norms, options) | (totals.measured > 0)
+    is_needed = may_be_due(stacking, state, norms, options, descent) | (totals.measured > 0)
     wanted = on_any_replica(bool(stacking.measured) & is_usable & is_needed, stacking.plan.program)
 
     def measure(

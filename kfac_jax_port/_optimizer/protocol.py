@@ -132,7 +132,8 @@ def transformation(
             step_descent = dataclasses.replace(step_descent, table_scale=by_group)
 
         if isinstance(state, AddMicrobatch):  # take no step, and only add this microbatch to the totals
-            return {}, state._replace(totals=microbatches.added(stacking, grads, state, step_options))
+            totals = microbatches.added(stacking, grads, state, step_options, step_descent)
+            return {}, state._replace(totals=totals)
         if isinstance(state, AccumulatingState):  # step on the totals of all microbatches
             evidence, totals = microbatches.as_one_batch(stacking, grads, state)
             updates, inner = update(

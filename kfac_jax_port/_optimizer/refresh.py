@@ -18,6 +18,7 @@ from kfac_jax_port import _factors as factors
 from kfac_jax_port import _placement as placement
 from kfac_jax_port import _settings as settings
 from kfac_jax_port._curvature import LayerMoments, example_loss, typical_loss
+from kfac_jax_port._optimizer.arguments import Descent, Schedule
 from kfac_jax_port._optimizer.evidence import BatchStatistics, Evidence, Norms
 from kfac_jax_port._optimizer.state import ScaleByKfacState
 from kfac_jax_port._placement import auto_sharded
@@ -70,61 +71,71 @@ def what_is_due(
     state: ScaleByKfacState,
     norms: Norms,
     options: Options,
+    descent: Descent,
     can_measure: jax.Array | bool = True,
 ) -> Due:
     """Returns the rare work of the step whose gradient has these norms."""
+    repeats = _repeats(stacking, descent)
     whitened = auto_sharded(
         lambda x, *args: x.whitened(stacking, *args), norms, state.inverses, state.factor_sizes
     )
-    is_stale = state.history.is_stale(whitened, _longest_gap(stacking, state.steps, options.update_every))
+    is_stale = state.history.is_stale(whitened, _longest_gap(state.steps, options.update_every, repeats))
     is_stale &= stacking.traits.is_measured & options.normalize & can_measure
     flags = on_any_replica(jnp.stack([is_stale, ~jnp.isfinite(norms.plain)]), stacking.plan.program)
     any_stale, any_broken = flags.any(1)
-    is_scheduled = _on_schedule(stacking, state.steps, options.update_every)
-    inverses = _on_schedule(stacking, state.steps, options.invert_every) | any_stale
+    is_scheduled = _on_schedule(state.steps, options.update_every, repeats)
+    inverses = _on_schedule(state.steps, options.invert_every, repeats) | any_stale
     return Due(is_scheduled | any_stale, inverses, is_scheduled, flags[0], whitened, ~any_broken)
 
 
-def may_be_due(stacking: Stacking, state: ScaleByKfacState, norms: Norms, options: Options) -> jax.Array:
+def may_be_due(
+    stacking: Stacking, state: ScaleByKfacState, norms: Norms, options: Options, descent: Descent
+) -> jax.Array:
     """Returns whether a step may need fresh statistics, given the norms of one of its microbatches.
 
     The norm of a mean gradient is at most the largest norm of its terms. So if the mean has risen too far, a
     microbatch has. But the mean may be far smaller than any of its terms, so the other reasons to refresh are
     tested as if its norm were zero.
     """
-    is_overdue = state.history.is_overdue(0, _longest_gap(stacking, state.steps, options.update_every))
+    longest_gap = _longest_gap(state.steps, options.update_every, _repeats(stacking, descent))
+    is_overdue = state.history.is_overdue(0, longest_gap)
     is_overdue &= stacking.traits.is_measured & options.normalize
-    return what_is_due(stacking, state, norms, options).statistics | is_overdue.any()
+    return what_is_due(stacking, state, norms, options, descent).statistics | is_overdue.any()
 
 
-def _on_schedule(stacking: Stacking, steps: jax.Array, every: jax.Array) -> jax.Array:
+def _on_schedule(steps: jax.Array, every: jax.Array, repeats: jax.Array) -> jax.Array:
     """Returns whether work is scheduled for this step: with `every=8`, for steps 0, 1, 2, 4, 8, 16, 24, ...
 
-    Curvature changes fastest at the start, so the interval starts at 1 and doubles up to `every`. A deep
-    model repeats each interval before it doubles.
+    Curvature changes fastest at the start, so the interval starts at 1 and doubles up to `every`. Each
+    interval is kept `repeats` times before it doubles.
     """
-    doubling = jax.lax.div(steps, _repeats(stacking).astype(steps.dtype))
+    doubling = jax.lax.div(steps, repeats.astype(steps.dtype))
     power_of_two = 1 << (31 - jax.lax.clz(jnp.maximum(doubling, 1)))
     every = jnp.maximum(jnp.minimum(power_of_two, every).astype(jnp.int32), 1)  # a schedule may give 0
     return jax.lax.rem(steps, every) == 0
 
 
-def _longest_gap(stacking: Stacking, steps: jax.Array, every: jax.Array) -> jax.Array:
+def _longest_gap(steps: jax.Array, every: jax.Array, repeats: jax.Array) -> jax.Array:
     """Returns a bound on the steps between two scheduled refreshes.
 
     It is twice `every` early in the run, where the schedule goes from powers of two to multiples of `every`.
     """
-    return jnp.where(steps > 2 * _repeats(stacking) * every, every, 2 * every)
+    return jnp.where(steps > 2 * repeats * every, every, 2 * every)
 
 
-def _repeats(stacking: Stacking) -> jax.Array:
+def _repeats(stacking: Stacking, descent: Descent) -> jax.Array:
     """Returns how often the schedule keeps an interval before doubling it: once for every six kernels' depth.
 
     The steps of all layers add up in the later layers' inputs, so those change faster in a deeper model. Once
     the inputs' mean has moved, an old inverse takes it for a rare direction and steps far along it. That
     moves the mean further, until it drowns all that tells the examples apart.
+
+    Short steps move the mean less, and fine-tuning on small batches loses by more refreshes. So the depth is
+    multiplied by a `scale` below 1, and counts only under `schedule`, which alone says how long steps will be.
     """
-    return jnp.maximum(stacking.depth // settings.USUAL_DEPTH, 1).astype(jnp.int32)
+    rate = descent.learning_rate
+    scale = jnp.minimum(rate.scale, 1) if isinstance(rate, Schedule) else 0
+    return jnp.maximum(stacking.depth * scale // settings.USUAL_DEPTH, 1).astype(jnp.int32)
 
 
 def refresh(

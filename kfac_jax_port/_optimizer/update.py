@@ -82,7 +82,7 @@ def update(
     gradients, norms = read_gradients(stacking, grads, evidence.looked_up)
 
     # 1 and 2. Refresh the statistics, and damp and invert the factors.
-    due = what_is_due(stacking, state, norms, options, evidence.can_measure)
+    due = what_is_due(stacking, state, norms, options, descent, evidence.can_measure)
     table_order = [name for pack in gradients.tables.packs for name in pack.names]
     state, is_live, whitened, is_finite = refresh(
         stacking, state, due, norms, evidence, options, params, table_order

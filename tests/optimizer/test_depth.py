@@ -12,7 +12,7 @@ from kfac_jax_port._curvature import make_plan
 from kfac_jax_port._rules.stacking import Stacking
 from kfac_jax_port._tracing import trace
 from tests.support import cross_entropy, normal, reference
-from tests.support.runs import Call, compiled_together, training
+from tests.support.runs import compiled_together, training
 
 
 def _layer(x, kernel):
@@ -53,23 +53,28 @@ def test_depth_counts_the_kernels_that_the_data_passes_in_turn(model, shapes, de
     assert Stacking(make_plan(program, "auto", {})).depth == depth
 
 
-@compiled_together
 def test_a_deep_model_is_refreshed_when_the_manual_says():
     depth, every, steps = 18, 6, 50  # 6 is no power of two, so the gap before its first multiple is long
     loss_fn, kernels, x = _squared(_scanned), normal(0, depth, 4, 4), normal(1, 32, 4)
-    tx = kj.kfac(1e-3, loss_fn, x, update_every=every)
 
-    def refreshes(kernels, x):
+    @jax.jit
+    def refreshes(rate):
+        tx = kj.kfac(rate, loss_fn, x, update_every=every)
+
         def step(state, _):
             state = tx.update(jax.grad(loss_fn)(kernels, x), state, kernels, batch=x)[1]
             return state, state.history.refreshes[0]
 
         return jax.lax.scan(step, tx.init(kernels), length=steps)[1]
 
-    counts = yield Call(refreshes, (kernels, x))
-    np.testing.assert_array_equal(
-        counts, np.cumsum([reference.is_due(t, every, depth) for t in range(steps)])
-    )
+    for rate, p in (
+        (kj.schedule(99, 2.0), 3),
+        (kj.schedule(99, 0.7), 2),
+        (kj.schedule(99, 0.1), 1),
+        (0.03, 1),
+    ):
+        wanted = np.cumsum([reference.is_due(t, every, p) for t in range(steps)])
+        np.testing.assert_array_equal(refreshes(rate), wanted)
 
 
 def _transformer_loss(params, tokens):

@@ -11,8 +11,7 @@ DEFAULTS |= {"update_every": 32, "invert_every": 32, "momentum": 0.6, "weight_de
 DEFAULTS |= {"orthogonalize": True, "decay_idle_rows": True, "steps_per_epoch": None}
 
 
-def is_due(t, every, depth=1):
-    p = max(depth // 6, 1)
+def is_due(t, every, p=1):
     return t < p or t % min(every, 2 ** int(np.log2(t / p))) == 0
 
 
