@@ -131,7 +131,7 @@ def _repeats(stacking: Stacking, descent: Descent) -> jax.Array:
     moves the mean further, until it drowns all that tells the examples apart.
 
     Short steps move the mean less, and fine-tuning on small batches loses by more refreshes. So the depth is
-    multiplied by a `scale` below 1, and counts only under `schedule`, which alone says how long steps will be.
+    multiplied by a `scale` below 1, and counts only under `schedule`, which says how long steps will be.
     """
     rate = descent.learning_rate
     scale = jnp.minimum(rate.scale, 1) if isinstance(rate, Schedule) else 0

@@ -67,12 +67,8 @@ def test_a_deep_model_is_refreshed_when_the_manual_says():
 
         return jax.lax.scan(step, tx.init(kernels), length=steps)[1]
 
-    for rate, p in (
-        (kj.schedule(99, 2.0), 3),
-        (kj.schedule(99, 0.7), 2),
-        (kj.schedule(99, 0.1), 1),
-        (0.03, 1),
-    ):
+    rates = [*(kj.schedule(99, scale) for scale in (2.0, 0.7, 0.1)), 0.03]
+    for rate, p in zip(rates, (3, 2, 1, 1), strict=True):
         wanted = np.cumsum([reference.is_due(t, every, p) for t in range(steps)])
         np.testing.assert_array_equal(refreshes(rate), wanted)
 
