@@ -128,8 +128,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds train.txt and test.txt")
     parser.add_argument("--optimizer", choices=["kfac", "adam"], default="kfac")
     parser.add_argument("--epochs", type=int, default=200, help="the most that are run")
-    parser.add_argument("--adam-rate", type=float, default=0.01)
-    parser.add_argument("--adam-penalty", type=float, default=0.01)
+    parser.add_argument("--adam-rate", type=float, default=0.003)
+    parser.add_argument("--adam-penalty", type=float, default=0.001)
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")

@@ -9,7 +9,7 @@ test, and the one before it the validation. Each is ranked among 100 games that 
 The data is `data/Video.txt` of github.com/kang205/SASRec, from Julian McAuley's Amazon reviews.
 
 The model and the loss follow the authors' program. Here short histories share a row, so a batch has 128 users
-only on average. A running average of the parameters is scored. Adam's rate, chosen on validation, is 0.002.
+only on average. A running average of the parameters is scored. Adam's rate, chosen on validation, is 0.004.
 """
 
 import argparse
@@ -175,7 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("--optimizer", choices=["kfac", "adam"], default="kfac")
     parser.add_argument("--epochs", type=int, default=60)
     parser.add_argument("--table-scale", type=float, default=1.5, help="K-FAC's, whose default is 1.5")
-    parser.add_argument("--adam-rate", type=float, default=0.002)
+    parser.add_argument("--adam-rate", type=float, default=0.004)
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be at least 1")
