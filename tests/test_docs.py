@@ -17,7 +17,7 @@ import optax
 import pytest
 
 import kfac_jax_port as kj
-from docs.hooks import LINK
+from docs.hooks import EXAMPLE, LINK
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -76,6 +76,11 @@ def test_links_into_the_manual_arrive(page):
         assert (ROOT / path).exists() and anchor in [
             re.sub(r"[^\w ]", "", x).lower().replace(" ", "-") for x in headings
         ]
+
+
+def test_links_to_examples_arrive():
+    links = [link for page in ROOT.glob("docs/*.md") for _, link in EXAMPLE.findall(page.read_text())]
+    assert links and all((ROOT / "docs" / link).is_file() for link in links)
 
 
 def test_the_text_classifier_learns(capsys):
