@@ -174,7 +174,8 @@ class Pooling:
             body, count = functools.partial(add_chunk, masked), arrays[0].shape[axis]
             return self._zero_if_empty(jax.lax.fori_loop(0, count, body, empty, unroll=unroll))
 
-        if bags or self.maximum or ids.size * table.shape[1] < _LEAST_UNMASKED:
+        numbers = ids.size * table.shape[1]  # which `jax.export` may leave open
+        if bags or self.maximum or jax.export.is_symbolic_dim(numbers) or numbers < _LEAST_UNMASKED:
             return loop(masked=True, unroll=1 if bags else _UNROLL)
         # A mask on the padding adds half the time. Without one, padding reads the last row, and its weight of
         # zero cancels that row if it is finite.
