@@ -100,7 +100,7 @@ def _task_section(measurement: Measurement) -> str:
     ]
     header = [
         *("optimizer", *_SETTING_COLUMNS, "runs to tune", "seconds to compile", "seconds"),
-        *("validation loss", f"test {measurement.metric}"),
+        *("validation loss", f"test: {measurement.metric}"),
     ]
     return f"## {measurement.task}\n\n{table(header, rows)}"
 
