@@ -9,9 +9,8 @@ import statistics
 from benchmarks import arguments, reports
 from benchmarks.precision import rounded_at_any_width
 from benchmarks.rounding import BFLOAT16, FLOAT32
-from benchmarks.suite import tasks
+from benchmarks.suite import forms, tasks
 from benchmarks.suite.measure import SEEDS
-from benchmarks.suite.runner import Runner
 from benchmarks.suite.task import Task
 
 _HEADER = ["task", "loss in float32", "with TF32 in the optimizer", "and bfloat16 in the model"]
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _mean_loss(task: Task) -> float:
     """Returns untuned K-FAC's validation loss, in the mean over the seeds."""
-    runner = Runner(task, "kfac", sparse=task.has_tables)
+    runner = forms.runner(task, "kfac")
     return statistics.fmean(runner(1.0, task.steps, seed).loss for seed in SEEDS)
 
 

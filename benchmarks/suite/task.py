@@ -87,10 +87,15 @@ class Task:
         return self._jitted_init(jax.random.key(seed))
 
     @functools.cached_property
+    def _shapes(self) -> list[tuple[Role, tuple[int, ...]]]:
+        """Each parameter's role and shape."""
+        params = jax.eval_shape(self.init, jax.random.key(0))
+        return [(role(path), leaf.shape) for path, leaf in jax.tree.leaves_with_path(params)]
+
+    @property
     def roles(self) -> set[Role]:
         """The roles that the model's parameters have."""
-        shapes = jax.eval_shape(self.init, jax.random.key(0))
-        return {role(path) for path, _ in jax.tree.leaves_with_path(shapes)}
+        return {its_role for its_role, _ in self._shapes}
 
     @property
     def has_tables(self) -> bool:
@@ -100,8 +105,7 @@ class Task:
     @property
     def rows(self) -> int:
         """The number of rows in all tables."""
-        shapes = jax.tree.leaves_with_path(jax.eval_shape(self.init, jax.random.key(0)))
-        return sum(len(leaf) for path, leaf in shapes if role(path) == "table")
+        return sum(shape[0] for its_role, shape in self._shapes if its_role == "table")
 
     @property
     def has_layers(self) -> bool:
